@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.22)
+project(ballast VERSION 0.1.0 LANGUAGES C)
+
+option(BALLAST_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(BALLAST_TESTS "Build the tests" ON)
+option(BALLAST_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_FLAGS_RELEASE "-O2 -g1")
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -g1")
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
+add_compile_definitions(_GNU_SOURCE BALLAST_VERSION="${PROJECT_VERSION}")
+# A contracted multiply-add rounds differently, and the compiler may contract one copy of a loop and not another.
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-ffp-contract=off>")
+if(BALLAST_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>")
+endif()
+if(BALLAST_SANITIZE)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-fno-omit-frame-pointer>")
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+include(cmake/libraries.cmake)
+
+foreach(part common proto kernels model kvcache scheduler worker router admin)
+  add_subdirectory(${part})
+endforeach()
+
+if(BALLAST_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

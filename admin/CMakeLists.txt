@@ -1,0 +1,2 @@
+add_subdirectory(ballast)
+add_subdirectory(routerctl)

@@ -1,0 +1,21 @@
+# System libraries, each as the imported target PkgConfig::<name>.
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+foreach(pair
+    crypto=libcrypto curl=libcurl czmq=libczmq event=libevent jansson=jansson jemalloc=jemalloc nghttp2=libnghttp2
+    pcre2=libpcre2-8 protobuf=libprotobuf-c utf8proc=libutf8proc xxhash=libxxhash zmq=libzmq)
+  string(REPLACE "=" ";" pair ${pair})
+  list(GET pair 0 name)
+  list(GET pair 1 module)
+  pkg_check_modules(${name} REQUIRED QUIET IMPORTED_TARGET GLOBAL ${module})
+endforeach()
+
+# Links a shipped program. The sanitizers bring their own allocator.
+function(ballast_program name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBS" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  target_link_libraries(${name} PRIVATE ${ARG_LIBS})
+  if(NOT BALLAST_SANITIZE)
+    target_link_libraries(${name} PRIVATE PkgConfig::jemalloc)
+  endif()
+endfunction()

@@ -1,0 +1,143 @@
+#include "common/options.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool name_is(const char *name, const char *given, size_t len) {
+    if (strlen(name) != len) return false;
+    for (size_t i = 0; i < len; i++)
+        if (name[i] != (given[i] == '_' ? '-' : given[i])) return false;
+    return true;
+}
+
+static const option *find(const option_group *groups, const char *given, size_t len, void **field) {
+    for (const option_group *g = groups; g->title; g++)
+        for (const option *o = g->options; o->name; o++)
+            if (name_is(o->name, given, len)) {
+                *field = (char *)g->config + o->offset;
+                return o;
+            }
+    return NULL;
+}
+
+/* The index-th of the |-separated words, or NULL. */
+static const char *choice_at(const char *words, int index, int *len) {
+    for (; index > 0; index--) {
+        if (!(words = strchr(words, '|'))) return NULL;
+        words++;
+    }
+    *len = (int)strcspn(words, "|");
+    return words;
+}
+
+static bool parse_bytes(const char *text, uint64_t *bytes) {
+    static const char units[] = "kmgt";
+    char *end;
+    double n = strtod(text, &end);
+    if (!isdigit((unsigned char)*text)) return false;
+    const char *unit = *end ? strchr(units, tolower((unsigned char)*end)) : NULL;
+    if (unit) {
+        bool binary = isupper((unsigned char)*end) || end[1] == 'i';
+        n *= pow(binary ? 1024 : 1000, (double)(unit - units + 1));
+        end += end[1] == 'i' ? 2 : 1;
+    }
+    if (*end == 'B') end++;
+    if (*end || n >= 0x1p62) return false;
+    *bytes = (uint64_t)n;
+    return true;
+}
+
+static bool parse_value(const option *o, const char *text, void *field, errmsg *err) {
+    switch (o->type) {
+    case OPTION_FLAG: return err_set(err, "--%s takes no value; write --%s or --no-%s", o->name, o->name, o->name);
+    case OPTION_TEXT: *(const char **)field = text; return true;
+    case OPTION_BYTES:
+        return parse_bytes(text, field) ||
+               err_set(err, "--%s takes a size such as 512M or 4G, not '%s'", o->name, text);
+    case OPTION_INT: {
+        char *end;
+        errno = 0;
+        long n = strtol(text, &end, 10);
+        if (errno || end == text || *end || n < o->min || n > o->max)
+            return err_set(err, "--%s takes a whole number from %d to %d, not '%s'", o->name, o->min, o->max, text);
+        *(int *)field = (int)n;
+        return true;
+    }
+    case OPTION_CHOICE: break;
+    }
+    const char *word;
+    for (int i = 0, len; (word = choice_at(o->value, i, &len)); i++)
+        if (!strncmp(word, text, (size_t)len) && !text[len]) {
+            *(int *)field = i;
+            return true;
+        }
+    return err_set(err, "--%s takes %s, not '%s'", o->name, o->value, text);
+}
+
+/* Reads the option at argv[*at], and leaves *at on the last argument it used. */
+static bool parse_option(const option_group *groups, int argc, char **argv, int *at, errmsg *err) {
+    const char *name = argv[*at] + 2;
+    size_t len = strcspn(name, "=");
+    void *field;
+    const option *o = find(groups, name, len, &field);
+    bool negated = !o && len > 3 && name_is("no-", name, 3);
+    if (negated) o = find(groups, name + 3, len - 3, &field);
+    if (!o || (negated && o->type != OPTION_FLAG)) return err_set(err, "unknown option --%.*s", (int)len, name);
+    if (name[len]) return parse_value(o, name + len + 1, field, err);
+    if (o->type == OPTION_FLAG) {
+        *(bool *)field = !negated;
+        return true;
+    }
+    if (++*at == argc) return err_set(err, "--%s needs a value", o->name);
+    return parse_value(o, argv[*at], field, err);
+}
+
+bool options_parse(const option_group *groups, int argc, char **argv, option_rest *rest, errmsg *err) {
+    *rest = (option_rest){.words = argv + 1};
+    bool only_words = false;
+    for (int i = 1; i < argc; i++) {
+        char *arg = argv[i];
+        if (only_words || arg[0] != '-' || !arg[1])
+            rest->words[rest->n_words++] = arg;
+        else if (!strcmp(arg, "--"))
+            only_words = true;
+        else if (!strcmp(arg, "-h") || !strcmp(arg, "--help"))
+            rest->help = true;
+        else if (arg[1] != '-')
+            return err_set(err, "unknown option %s", arg);
+        else if (!parse_option(groups, argc, argv, &i, err))
+            return false;
+    }
+    return true;
+}
+
+static void print_default(const option *o, const void *field, FILE *out) {
+    int len = 0;
+    if (o->type == OPTION_CHOICE) {
+        const char *word = choice_at(o->value, *(const int *)field, &len);
+        fprintf(out, " Default: %.*s.", len, word ? word : "");
+    }
+    if (o->type == OPTION_INT && *(const int *)field) fprintf(out, " Default: %d.", *(const int *)field);
+    if (o->type == OPTION_TEXT && *(char *const *)field) fprintf(out, " Default: %s.", *(char *const *)field);
+    if (o->type == OPTION_BYTES && *(const uint64_t *)field)
+        fprintf(out, " Default: %gM.", (double)*(const uint64_t *)field / 0x1p20);
+}
+
+void options_help(const option_group *groups, FILE *out) {
+    for (const option_group *g = groups; g->title; g++) {
+        fprintf(out, "\n%s:\n", g->title);
+        for (const option *o = g->options; o->name; o++) {
+            const void *field = (const char *)g->config + o->offset;
+            if (o->type == OPTION_FLAG)
+                fprintf(out, "  --%s%s\n      %s", *(const bool *)field ? "[no-]" : "", o->name, o->help);
+            else
+                fprintf(out, "  --%s %s\n      %s", o->name, o->value, o->help);
+            print_default(o, field, out);
+            fputc('\n', out);
+        }
+    }
+}

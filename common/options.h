@@ -1,0 +1,42 @@
+/* Command-line options, described once by tables that drive both parsing and --help.
+ * Each table fills one config struct, whose initial values are the defaults. */
+#pragma once
+
+#include "common/error.h"
+
+#include <stddef.h>
+#include <stdio.h>
+
+typedef enum {
+    OPTION_FLAG,   /* bool: --name sets it, --no-name clears it */
+    OPTION_INT,    /* int, from min to max */
+    OPTION_BYTES,  /* uint64_t; k, m, g and t are powers of 1000, and K, M, G, T, Ki, KiB, ... powers of 1024 */
+    OPTION_TEXT,   /* const char *, pointing into argv */
+    OPTION_CHOICE, /* int: the index of the value among the |-separated words of `value` */
+} option_type;
+
+typedef struct {
+    const char *name; /* Without the dashes. NULL ends a table. */
+    option_type type;
+    size_t offset;     /* Of the field in the config struct. */
+    const char *value; /* The value's name in the help; NULL for a flag. */
+    const char *help;
+    int min, max;
+} option;
+
+typedef struct {
+    const char *title; /* Heading in the help. NULL ends a list of groups. */
+    const option *options;
+    void *config;
+} option_group;
+
+typedef struct {
+    char **words; /* The arguments that are not options, in order; they point into argv. */
+    int n_words;
+    bool help; /* -h or --help was given. */
+} option_rest;
+
+/* Parses argv[1..argc), and moves the plain words to its front. Names match whole, with _ read as -. */
+bool options_parse(const option_group *groups, int argc, char **argv, option_rest *rest, errmsg *err);
+/* Lists the options. The configs' present values are shown as defaults, except zero and NULL. */
+void options_help(const option_group *groups, FILE *out);

@@ -1,0 +1,247 @@
+/* The operations that a forward pass is written in, and that each back end (reference, CPU, CUDA) implements.
+ *
+ * The interface is shaped for a GPU. Operations are queued in order on one device and work on device memory. What
+ * a step holds is described by arrays on the device, so the same launches serve any batch of the same shape and
+ * can be replayed as a graph. Operations return nothing: the first failure sticks, and `wait` reports it.
+ * One thread uses a device.
+ *
+ * Same bytes: an output row is a function of its own inputs and its sequence's history alone. It never depends on
+ * the other rows, their number, its place among them, how its sequence was cut into steps, which pages hold the
+ * history, what unused memory holds (which may be NaN), or the thread count. */
+#pragma once
+
+#include "common/error.h"
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    OP_PAGE_TOKENS = 32,  /* Positions of KV in one page. */
+    OP_ALIGN = 16,        /* Every width and head size is a multiple of this. */
+    OP_CONV_TAPS = 4,     /* Of the Gated DeltaNet convolution. */
+    OP_MAX_SAVES = 4,     /* Copies of its recurrent state that one sequence can write in one step. */
+    OP_MAX_LOGPROBS = 20, /* Alternatives reported for one sampled token. */
+    OP_NONE = -1,         /* In any field that holds an index. */
+};
+
+typedef struct op_device op_device;
+typedef struct op_matrix op_matrix;
+typedef void op_act; /* Activations: rows of FP32 or BF16, as op_info.act_type says, with no gaps. */
+
+typedef enum { OP_F32, OP_F16, OP_BF16 } op_type;
+static inline size_t op_type_bytes(op_type type) { return type == OP_F32 ? 4 : 2; }
+
+/* ---- Weights ---- */
+
+typedef enum {
+    OP_MATRIX_PLAIN, /* y = W x: [rows, n] activations. */
+    OP_MATRIX_GLU,   /* Two parts, gate and up, of n / 2 rows each. y = silu(gate x) * (up x): [rows, n / 2]. */
+    OP_MATRIX_VOCAB, /* y = W x: [rows, n] in FP32. Also the only kind that `embed` reads. */
+} op_matrix_kind;
+
+/* Rows of k elements in host memory, at any alignment. The stride lets a rank take a slice of the columns. */
+typedef struct {
+    op_type type;
+    int n_rows;
+    const void *data;
+    size_t stride_bytes;
+} op_part;
+
+/* W [n, k]: the parts stacked in order, then rows of zeros up to n. The parts' types may differ. */
+typedef struct {
+    op_matrix_kind kind;
+    int n, k;
+    int n_parts;
+    op_part parts[4];
+} op_matrix_desc;
+
+/* ---- The model's shape, and the page pool ----
+ *
+ * One pool of equal pages holds two kinds of data, both found through lists of page ids.
+ *
+ * KV: page i of a sequence's list holds positions [32 i, 32 i + 32) of every attention layer. Layer l owns the
+ * op_kv_layer_bytes at l times that offset, as 16-bit values in an order that the back end chooses.
+ *
+ * A recurrent state: the pages of its list, end to end, form one run of bytes. Gated DeltaNet layer l owns the
+ * op_state_layer_bytes at l times that offset: FP32 S [v_heads][k_dim * v_dim], then FP32 [3][conv channels], the
+ * last three convolution inputs. page_bytes is a multiple of op_state_head_bytes, so neither one head's S nor an
+ * aligned run of OP_ALIGN channels crosses a page. The back end chooses the order within one head's S. */
+
+typedef struct {
+    int n_heads, n_kv_heads, head_dim;
+    int rope_dim; /* The first rope_dim elements of each q and k head turn, in pairs (i, i + rope_dim / 2). */
+    bool gated;   /* Each query head is followed by head_dim gate values. */
+} op_attention_shape;
+
+typedef struct {
+    int k_heads, v_heads, k_dim, v_dim; /* All zero in a model with no such layer. */
+} op_gdn_shape;
+
+typedef struct {
+    int hidden, intermediate, n_vocab;
+    float eps;
+    op_attention_shape attention;
+    op_gdn_shape gdn;
+    size_t page_bytes;
+    int max_rows, max_seqs, max_samples; /* Upper bounds on op_batch's n_rows, n_seqs and n_samples. */
+    int max_positions;                   /* Of one sequence. */
+} op_shape;
+
+static inline int op_aligned(int n) { return (n + OP_ALIGN - 1) / OP_ALIGN * OP_ALIGN; }
+static inline int op_attention_width(const op_attention_shape *a) {
+    return (a->n_heads * (a->gated ? 2 : 1) + 2 * a->n_kv_heads) * a->head_dim;
+}
+static inline size_t op_kv_layer_bytes(const op_attention_shape *a) {
+    return (size_t)2 * OP_PAGE_TOKENS * a->n_kv_heads * a->head_dim * sizeof(uint16_t);
+}
+static inline int op_conv_channels(const op_gdn_shape *g) { return 2 * g->k_heads * g->k_dim + g->v_heads * g->v_dim; }
+static inline int op_gdn_width(const op_gdn_shape *g) {
+    return op_aligned(op_conv_channels(g) + g->v_heads * g->v_dim + 2 * g->v_heads);
+}
+static inline size_t op_state_head_bytes(const op_gdn_shape *g) { return sizeof(float) * g->k_dim * g->v_dim; }
+static inline size_t op_state_layer_bytes(const op_gdn_shape *g) {
+    size_t head = op_state_head_bytes(g), conv = sizeof(float) * (OP_CONV_TAPS - 1) * op_conv_channels(g);
+    return head ? (g->v_heads + (conv + head - 1) / head) * head : 0;
+}
+
+/* ---- One step ---- */
+
+/* Write the recurrent state as it stands after the sequence's first n_rows rows of this step. */
+typedef struct {
+    int32_t n_rows; /* 1 or more. */
+    int32_t state;  /* Where the page list starts in op_batch.pages. */
+} op_save;
+
+/* A sequence's rows are consecutive, in the batch and in position. The sequences' rows do not overlap, and rise. */
+typedef struct {
+    int32_t first_row;
+    int32_t n_rows;   /* 0 in a padding entry, which has no other valid field. */
+    int32_t position; /* Of the first row. KV for all earlier positions is in the pages. */
+    int32_t kv;       /* Where its KV page list starts in op_batch.pages. */
+    int32_t state;    /* Likewise for the state before the first row; OP_NONE for the empty state. */
+    int32_t n_saves;
+    op_save saves[OP_MAX_SAVES]; /* n_rows never falls. Only the last may name the same pages as `state`. */
+} op_seq;
+
+typedef struct {
+    uint32_t token;
+    float bias; /* -INFINITY bans the token. */
+} op_bias;
+
+enum { OP_SEEN_IN_PROMPT = 0x8000, OP_SEEN_COUNT = 0x7fff }; /* The bits of one entry of a `seen` table. */
+
+/* How to choose one token. kernels/sampling.h defines the result. */
+typedef struct {
+    uint64_t seed;
+    uint32_t choice, position; /* With the seed and the token id, they key the noise. */
+    int32_t row;               /* The batch row whose logits are used; OP_NONE in a padding entry. */
+    float temperature;         /* 0 is greedy. */
+    int32_t top_k;             /* 0 keeps all. */
+    float top_p, min_p;
+    float repetition_penalty, frequency_penalty, presence_penalty;
+    int32_t seen;               /* Row of op_batch.seen, or OP_NONE for no penalties. */
+    int32_t first_bias, n_bias; /* A run of op_batch.biases, in rising order of token, with no token twice. */
+    int32_t n_logprobs;         /* Alternatives to report; OP_NONE also skips the token's own logprob. */
+} op_sample;
+
+typedef struct {
+    int32_t token; /* OP_NONE if a logit was not finite or every token was banned. */
+    float logprob; /* Log-probabilities are the model's own: before biases, penalties, temperature and filters. */
+    uint32_t top_tokens[OP_MAX_LOGPROBS]; /* Most likely first; the lower id first among equals. */
+    float top_logprobs[OP_MAX_LOGPROBS];
+} op_result;
+
+/* A host struct that points at device arrays. The counts include padding, and are all that a launch may read on
+ * the host. A padding row holds any valid token, writes to no page, and its outputs mean nothing. */
+typedef struct {
+    int n_rows, n_seqs, n_samples;
+    int max_seq_rows;       /* No sequence has more rows than this. */
+    const uint32_t *tokens; /* [n_rows] */
+    const int32_t *row_seq; /* [n_rows]: index into seqs; OP_NONE for a padding row. */
+    const op_seq *seqs;
+    const uint32_t *pages; /* Page lists, end to end. */
+    const op_sample *samples;
+    const op_bias *biases;
+    uint16_t *seen;     /* [any][n_vocab]. Sampling counts the token it chose, up to OP_SEEN_COUNT. */
+    op_result *results; /* [n_samples] */
+    void *pool;
+} op_batch;
+
+/* ---- Layers. Their pointers are to FP32 vectors on the device. ---- */
+
+typedef struct {
+    int index;                    /* Among the attention layers. */
+    const float *q_norm, *k_norm; /* [head_dim]; both NULL in a model without them. */
+    const float *inv_freq;        /* [rope_dim / 2]. The angle is (float)position * inv_freq[i], rounded to FP32. */
+} op_attention_layer;
+
+typedef struct {
+    int index;            /* Among the Gated DeltaNet layers. */
+    const float *conv;    /* [OP_CONV_TAPS][conv channels]; the last tap meets the current token. */
+    const float *decay;   /* [v_heads]: -exp(A_log) */
+    const float *dt_bias; /* [v_heads] */
+    const float *norm;    /* [v_dim] */
+} op_gdn_layer;
+
+/* ---- Back ends ---- */
+
+typedef struct {
+    char name[128];     /* For people: "CPU, AVX2, 2 threads". */
+    char numerics[128]; /* For the fingerprint: all that decides the bits, and nothing else. */
+    op_type act_type;
+    op_type kv_type;
+    bool host_memory;      /* Device memory is the host's, and `alloc` takes none until it is touched. */
+    uint64_t memory_bytes; /* Free on the device at `open`; unused if host_memory. */
+    bool graphs;           /* `capture` and `replay` exist. */
+} op_info;
+
+typedef struct {
+    int index;     /* Which GPU. */
+    int n_threads; /* On the host; 0 for one per core that this process may use. */
+} op_options;
+
+typedef struct {
+    /* Start-up. `open` allocates nothing large, so that the budget can be checked first; nothing is allocated
+     * after the last of these calls. `close` releases all that the device made, and accepts NULL. */
+    op_device *(*open)(const op_options *options, op_info *info, errmsg *err);
+    void (*close)(op_device *dev);
+    uint64_t (*scratch_bytes)(op_device *dev, const op_shape *shape);     /* What `prepare` will take. */
+    uint64_t (*matrix_bytes)(op_device *dev, const op_matrix_desc *desc); /* Reads no part's data. */
+    bool (*prepare)(op_device *dev, const op_shape *shape, errmsg *err);  /* Once; refuses a shape by name. */
+    op_matrix *(*matrix_new)(op_device *dev, const op_matrix_desc *desc, errmsg *err); /* Keeps no pointer. */
+    void *(*alloc)(op_device *dev, size_t n_bytes, errmsg *err);                       /* Zeroed, 256-byte aligned. */
+    void *(*alloc_host)(op_device *dev, size_t n_bytes, errmsg *err); /* Zeroed; the fastest to copy. */
+
+    /* Copies are queued like everything else: host memory must stay as it is until `wait` returns. */
+    void (*upload)(op_device *dev, void *to, const void *from, size_t n_bytes);
+    void (*download)(op_device *dev, void *to, const void *from, size_t n_bytes);
+    void (*copy)(op_device *dev, void *to, const void *from, size_t n_bytes);
+    bool (*wait)(op_device *dev, errmsg *err);
+
+    /* Records the operations that fn queues, without running them. Returns the graph's id, or OP_NONE. */
+    int (*capture)(op_device *dev, void (*fn)(void *), void *context, errmsg *err);
+    void (*replay)(op_device *dev, int graph);
+
+    /* residual[r] = table[tokens[r]].   residual: FP32 [n_rows, hidden] */
+    void (*embed)(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch);
+    /* residual[r] += delta[r], unless delta is NULL; y[r] = weight * residual[r] / sqrt(mean(residual[r]^2) + eps).
+     * All rows are `hidden` wide. With several ranks, delta is what they sum first. */
+    void (*add_norm)(op_device *dev, op_act *y, float *residual, const op_act *delta, const float *weight, int n_rows);
+    /* x: [n_rows, k]. What y is depends on the matrix's kind. */
+    void (*matmul)(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows);
+    /* Norms and turns q and k, stores k and v in the pages, attends causally at scale 1 / sqrt(head_dim), and
+     * multiplies by sigmoid(gate). May overwrite qkv.
+     * qkv: [n_rows, op_attention_width]: each head's query (and gate), then k, then v.  y: [n_rows, heads * dim] */
+    void (*attention)(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer, const op_batch *batch);
+    /* Convolution, L2 norms, the delta rule in its recurrent form, and the gated norm. Value head j uses key head
+     * j / (v_heads / k_heads).   x: [n_rows, op_gdn_width]: q, k, v, z, b, a.   y: [n_rows, v_heads * v_dim] */
+    void (*gdn)(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch);
+    /* y[i] = x[samples[i].row], `hidden` wide; zeros for a padding entry. */
+    void (*gather)(op_device *dev, op_act *y, const op_act *x, const op_batch *batch);
+    /* Fills batch->results, and leaves the logits as they were.   logits: [n_samples, op_aligned(n_vocab)] */
+    void (*sample)(op_device *dev, const float *logits, const op_batch *batch);
+} op_backend;
+
+const op_backend *op_backend_reference(void); /* Plain scalar C: the judge of the others. */
+const op_backend *op_backend_cpu(void);
+const op_backend *op_backend_cuda(void); /* In libballast-cuda.so, which is loaded at run time. */
