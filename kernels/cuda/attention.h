@@ -1,0 +1,26 @@
+/* ops.h's `attention` on tensor cores, with BF16 activations and KV. */
+#pragma once
+
+#include "kernels/ops.h"
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Safe for any shape, also one that cuda_attention_prepare refuses. */
+size_t cuda_attention_scratch_bytes(const op_shape *shape);
+
+/* Once, with the device current: refuses a shape by name, and raises the kernels' shared-memory limits. */
+bool cuda_attention_prepare(const op_shape *shape, errmsg *err);
+
+/* Queues kernels and nothing else, so it can be captured; a failed launch is left for cudaGetLastError.
+ * scratch is 256-byte aligned, may hold anything, and is free for other uses between calls.
+ * n_sms, the device's multiprocessor count, sizes grids and never changes the bits. */
+void cuda_attention(cudaStream_t stream, void *scratch, const op_shape *shape, int n_sms, op_act *y, op_act *qkv,
+                    const op_attention_layer *layer, const op_batch *batch);
+
+#ifdef __cplusplus
+}
+#endif
