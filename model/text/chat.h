@@ -1,0 +1,46 @@
+/* Turns an OpenAI chat request into a prompt, with the checkpoint's own template and tokenizer.
+ *
+ * Only the template's markup yields control tokens: text from the request is encoded as plain text, except for the
+ * tags of a think block that opens an assistant message. A chat is immutable; any number of threads may use it. */
+#pragma once
+
+#include "common/buf.h"
+#include "common/error.h"
+
+#include <jansson.h>
+
+typedef struct tokenizer tokenizer;
+typedef struct chat chat;
+
+enum { CHAT_MAX_MARKS = 4 };
+
+typedef enum {
+    CHAT_REASONING_OFF,      /* The output is all answer: the prompt closed a think block, or the model has none. */
+    CHAT_REASONING_POSSIBLE, /* The output may begin with <think>. */
+    CHAT_REASONING_OPEN,     /* The prompt opened <think>, so the output starts inside the reasoning. */
+} chat_reasoning;
+
+typedef struct {
+    id_vec ids; /* The caller frees ids.at. */
+    /* Lengths of prefixes that later prompts are likely to share: the system block, and all up to the end of an
+     * assistant header. They rise strictly, and lie between 1 and ids.n inclusive. */
+    uint32_t marks[CHAT_MAX_MARKS];
+    uint32_t n_marks;
+    chat_reasoning reasoning;
+} chat_prompt;
+
+typedef struct {
+    enum { CHAT_BAD_REQUEST, CHAT_TOO_LONG } kind;
+    char field[96]; /* Such as "messages[2].content". */
+    errmsg message; /* For the client; it does not repeat the field. Valid UTF-8, and may quote the request. */
+} chat_error;
+
+/* template_text may be NULL, to take the template from tokenizer_config: a string, or a list of named templates.
+ * tokenizer_config is the parsed tokenizer_config.json, or NULL; it is not kept. tok must outlive the chat. */
+chat *chat_new(const char *template_text, const json_t *tokenizer_config, const tokenizer *tok, errmsg *err);
+void chat_free(chat *c); /* Accepts NULL. */
+
+/* Reads messages, tools, chat_template_kwargs, enable_thinking, reasoning_effort, add_generation_prompt and
+ * continue_final_message from the request, and ignores its other fields. A prompt of more than max_tokens fails as
+ * CHAT_TOO_LONG. Fills prompt, or fills error and leaves nothing to free. */
+bool chat_encode(const chat *c, const json_t *request, size_t max_tokens, chat_prompt *prompt, chat_error *error);
