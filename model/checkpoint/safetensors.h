@@ -1,0 +1,45 @@
+/* Weights in the safetensors format, mapped read-only. Opening checks every header entry against its file, so each
+ * tensor's bytes exist and fit its shape. Once open, any thread may use any call but close. */
+#pragma once
+
+#include "common/error.h"
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { TENSOR_MAX_DIMS = 8 };
+
+typedef enum { TENSOR_F32, TENSOR_F16, TENSOR_BF16, TENSOR_I32, TENSOR_OTHER } tensor_type;
+
+/* Its pointers are valid until the set is closed. */
+typedef struct {
+    const char *name;
+    tensor_type type;
+    const char *type_name; /* As the header spells it. The shape of a TENSOR_OTHER is not checked against n_bytes. */
+    int n_dims;
+    int64_t shape[TENSOR_MAX_DIMS];
+    const void *data; /* Row-major and little-endian, at any alignment. */
+    size_t n_bytes;
+} tensor;
+
+typedef struct safetensors safetensors;
+
+/* Opens the folder's model.safetensors, or else the shards that model.safetensors.index.json names. */
+safetensors *safetensors_open(const char *folder, errmsg *err);
+safetensors *safetensors_open_file(const char *path, errmsg *err);
+void safetensors_close(safetensors *set); /* Accepts NULL. */
+
+const tensor *safetensors_find(const safetensors *set, const char *name);  /* NULL if there is none. */
+const tensor *safetensors_list(const safetensors *set, size_t *n);         /* An array, in order of name. */
+const char *safetensors_metadata(const safetensors *set, const char *key); /* Of the first file; NULL if absent. */
+
+/* Takes the tensor's pages out of this process's resident memory. They stay readable, and stay in the kernel's
+ * reclaimable page cache, where the next worker to start finds them. */
+void tensor_release(const tensor *t);
+
+/* The identity of some tensors: their names, types, shapes and bytes, whatever their order or files. Starts zeroed. */
+typedef struct {
+    uint64_t low, high;
+} tensor_digest;
+
+void tensor_digest_add(tensor_digest *digest, const tensor *t); /* Reads all of the tensor. */
