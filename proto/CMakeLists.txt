@@ -1,0 +1,9 @@
+find_program(PROTOC_C protoc-c REQUIRED)
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/ballast.pb-c)
+add_custom_command(
+  OUTPUT ${generated}.c ${generated}.h
+  COMMAND ${PROTOC_C} --proto_path=${CMAKE_CURRENT_SOURCE_DIR} --c_out=${CMAKE_CURRENT_BINARY_DIR} ballast.proto
+  DEPENDS ballast.proto)
+
+add_library(proto STATIC link.c ${generated}.c ${generated}.h)
+target_link_libraries(proto PUBLIC common PkgConfig::protobuf PkgConfig::zmq PRIVATE PkgConfig::czmq)
