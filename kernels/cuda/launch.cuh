@@ -1,0 +1,107 @@
+/* What every kernel file starts from: launches, shared memory, warp reductions and BF16. Include it first.
+ *
+ * The same sources compile for the host against the emulator in tests/cuda/emulator, which asks three things:
+ * launch through `launch`, take all shared memory from `shared_memory` (so that it can be poisoned and fenced), and
+ * reach every barrier with the whole block and every shuffle with the whole warp. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+#include <math.h>
+#include <stdint.h>
+
+extern "C" {
+#include "common/util.h"
+#include "kernels/ops.h"
+}
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+/* Queues a kernel. A failure is left for cudaGetLastError, which the host code reads after each operation. */
+template <typename... Params, typename... Args>
+static inline void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
+                          Args... args) {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = grid;
+    config.blockDim = block;
+    config.dynamicSmemBytes = shared_bytes;
+    config.stream = stream;
+    cudaLaunchKernelEx(&config, kernel, args...);
+}
+
+/* A kernel needs this once, at start-up, to take more than 48 KiB. Every card from sm_80 on allows 99 KiB. */
+template <typename... Params> static inline bool allow_shared(void (*kernel)(Params...), size_t n_bytes, errmsg *err) {
+    cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)n_bytes);
+    return status == cudaSuccess ||
+           err_set(err, "a kernel cannot have %zu bytes of shared memory: %s", n_bytes, cudaGetErrorString(status));
+}
+
+/* The launch's shared_bytes, 128-byte aligned, holding anything at first. */
+template <typename T> static __device__ __forceinline__ T *shared_memory() {
+#ifdef __CUDACC__
+    extern __shared__ __align__(128) unsigned char shared_bytes[];
+    return reinterpret_cast<T *>(shared_bytes);
+#else
+    return static_cast<T *>(emu::shared);
+#endif
+}
+
+/* ---- Reductions over aligned groups of `Lanes` lanes, at XOR distances Lanes / 2 down to 1. Each lane of a group
+ * gets the same bits. ---- */
+
+template <int Lanes = WARP, typename T> static __device__ __forceinline__ T warp_sum(T x) {
+#pragma unroll
+    for (int distance = Lanes / 2; distance; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
+template <int Lanes = WARP, typename T> static __device__ __forceinline__ T warp_max(T x) {
+#pragma unroll
+    for (int distance = Lanes / 2; distance; distance /= 2) x = max(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    return x;
+}
+
+/* ---- BF16, held as its bits. Rounding is to nearest even. ---- */
+
+typedef uint16_t bf16;
+
+static __device__ __forceinline__ float bf16_low(uint32_t pair) { return __uint_as_float(pair << 16); }
+static __device__ __forceinline__ float bf16_high(uint32_t pair) { return __uint_as_float(pair & 0xffff0000u); }
+static __device__ __forceinline__ float bf16_to_float(bf16 x) { return bf16_low(x); }
+static __device__ __forceinline__ bf16 bf16_from_float(float x) { return __bfloat16_as_ushort(__float2bfloat16_rn(x)); }
+
+static __device__ __forceinline__ uint32_t bf16_pack(float low, float high) {
+    __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    return pair.x | (uint32_t)pair.y << 16;
+}
+
+/* Eight consecutive values. Their loads and stores are 16 bytes wide, and need that alignment. */
+struct float8 {
+    float v[8];
+};
+
+static __device__ __forceinline__ float8 load8(const bf16 *from) {
+    uint4 p = *reinterpret_cast<const uint4 *>(from);
+    return {{bf16_low(p.x), bf16_high(p.x), bf16_low(p.y), bf16_high(p.y), bf16_low(p.z), bf16_high(p.z), bf16_low(p.w),
+             bf16_high(p.w)}};
+}
+
+static __device__ __forceinline__ float8 load8(const float *from) {
+    float4 a = reinterpret_cast<const float4 *>(from)[0], b = reinterpret_cast<const float4 *>(from)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+static __device__ __forceinline__ void store8(bf16 *to, const float8 &x) {
+    *reinterpret_cast<uint4 *>(to) = make_uint4(bf16_pack(x.v[0], x.v[1]), bf16_pack(x.v[2], x.v[3]),
+                                                bf16_pack(x.v[4], x.v[5]), bf16_pack(x.v[6], x.v[7]));
+}
+
+static __device__ __forceinline__ void store8(float *to, const float8 &x) {
+    reinterpret_cast<float4 *>(to)[0] = make_float4(x.v[0], x.v[1], x.v[2], x.v[3]);
+    reinterpret_cast<float4 *>(to)[1] = make_float4(x.v[4], x.v[5], x.v[6], x.v[7]);
+}
+
+static __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+static __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
