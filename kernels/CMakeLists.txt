@@ -1,2 +1,7 @@
+add_library(kernels_host STATIC host.c)
+target_link_libraries(kernels_host PUBLIC common)
+
+add_subdirectory(reference)
+add_subdirectory(check)
 add_subdirectory(cpu)
 add_subdirectory(cuda)

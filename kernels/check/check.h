@@ -1,0 +1,23 @@
+/* The conformance check of a back end. Library: kernels_check.
+ *
+ * Each operation is compared with the reference on seeded data, and then with itself, bit for bit: a row alone and
+ * in a batch, a sequence cut into steps in several ways, shuffled pages, NaN in all unused memory, padding rows,
+ * sequences and samples, and states that are saved in mid-step and resumed. Device memory is reached only through
+ * upload and download, and nothing is assumed of the order within KV or S. */
+#pragma once
+
+#include "kernels/ops.h"
+
+typedef struct {
+    uint64_t seed;
+    /* "embed", "add_norm", "matmul", "attention", "gdn", "gather" or "sample"; NULL for all. */
+    const char *only;
+    /* The length of the longest sequence; 0 for the default, which crosses position 512. */
+    int max_positions;
+} op_check_config;
+
+/* Opens a device of its own and closes it again. The shape gives the head sizes and counts, which are kept. Its
+ * widths, vocabulary, max_rows, max_seqs and max_samples are upper bounds, which the check lowers so as to end in
+ * a few seconds; page_bytes and max_positions are ignored. The error begins with the name of the operation. */
+bool op_check(const op_backend *backend, const op_options *options, const op_shape *shape,
+              const op_check_config *config, errmsg *err);

@@ -1,0 +1,85 @@
+#include "kernels/host.h"
+
+#include "common/mem.h"
+#include "common/util.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, n_bytes) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, n_bytes) ((void)0)
+#endif
+
+#define HUGE_PAGE_BYTES (2 * MIB)
+
+struct host_block {
+    host_block *next;
+    void *mapping;
+    size_t n_bytes;
+};
+
+void host_close(op_device *dev) {
+    if (!dev) return;
+    for (host_block *block = ((host_device *)dev)->blocks, *next; block; block = next) {
+        next = block->next;
+        ASAN_UNPOISON_MEMORY_REGION(block->mapping, block->n_bytes);
+        munmap(block->mapping, block->n_bytes);
+        free(block);
+    }
+    free(dev);
+}
+
+/* Maps one huge page more than is asked for, so as to start on a boundary. Only whole huge pages are advised, so
+ * no more memory is ever resident than was asked for. */
+void *host_alloc(op_device *dev, size_t n_bytes, errmsg *err) {
+    size_t n_mapped = n_bytes + HUGE_PAGE_BYTES;
+    char *mapping = mmap(NULL, n_mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapping == MAP_FAILED) {
+        err_set(err, "cannot allocate %zu bytes: %s", n_bytes, strerror(errno));
+        return NULL;
+    }
+    host_device *host = (host_device *)dev;
+    host_block *block = mem_zalloc(1, sizeof *block);
+    *block = (host_block){host->blocks, mapping, n_mapped};
+    host->blocks = block;
+
+    char *start = mapping + -(uintptr_t)mapping % HUGE_PAGE_BYTES;
+    madvise(start, n_bytes / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
+    ASAN_POISON_MEMORY_REGION(start + n_bytes, mapping + n_mapped - (start + n_bytes));
+    return start;
+}
+
+void host_copy(op_device *dev, void *to, const void *from, size_t n_bytes) {
+    (void)dev;
+    if (n_bytes) memmove(to, from, n_bytes);
+}
+
+bool host_wait(op_device *dev, errmsg *err) {
+    (void)dev, (void)err;
+    return true;
+}
+
+void host_gather(op_device *dev, op_act *y, const op_act *x, const op_batch *batch) {
+    size_t row_bytes = sizeof(float) * host_shape(dev)->hidden;
+    for (int i = 0; i < batch->n_samples; i++) {
+        int row = batch->samples[i].row;
+        if (row == OP_NONE)
+            memset((char *)y + i * row_bytes, 0, row_bytes);
+        else
+            memcpy((char *)y + i * row_bytes, (const char *)x + row * row_bytes, row_bytes);
+    }
+}
+
+const void *host_matrix_row(const op_matrix_desc *desc, int i, op_type *type) {
+    for (const op_part *part = desc->parts; part < desc->parts + desc->n_parts; i -= part++->n_rows) {
+        if (i >= part->n_rows) continue;
+        *type = part->type;
+        return (const char *)part->data + i * part->stride_bytes;
+    }
+    return NULL;
+}

@@ -1,0 +1,58 @@
+/* What the back ends that work in host memory share: allocation, copies, and finding data in the page pool.
+ * Their op_device is a host_device, or a struct that begins with one. Their operations run as they are called. */
+#pragma once
+
+#include "kernels/ops.h"
+
+typedef struct host_block host_block;
+
+typedef struct {
+    op_shape shape;     /* Set by `prepare`. */
+    host_block *blocks; /* All that host_alloc has mapped. */
+} host_device;
+
+static inline const op_shape *host_shape(const op_device *dev) { return &((const host_device *)dev)->shape; }
+
+/* These have the contracts of the op_backend members of the same names. */
+void host_close(op_device *dev); /* Also frees dev. */
+void *host_alloc(op_device *dev, size_t n_bytes, errmsg *err);
+void host_copy(op_device *dev, void *to, const void *from, size_t n_bytes);
+bool host_wait(op_device *dev, errmsg *err);
+void host_gather(op_device *dev, op_act *y, const op_act *x, const op_batch *batch);
+
+/* Row i of the stacked matrix and its type; NULL for a row of zeros. */
+const void *host_matrix_row(const op_matrix_desc *desc, int i, op_type *type);
+
+/* One KV head's share of the page that holds a position: OP_PAGE_TOKENS * head_dim keys, then as many values. */
+static inline uint16_t *host_kv_head(const op_shape *shape, const op_batch *batch, const op_seq *seq, int layer,
+                                     int kv_head, int position) {
+    char *page = (char *)batch->pool + batch->pages[seq->kv + position / OP_PAGE_TOKENS] * shape->page_bytes;
+    uint16_t *heads = (uint16_t *)(page + layer * op_kv_layer_bytes(&shape->attention));
+    return heads + (size_t)kv_head * 2 * OP_PAGE_TOKENS * shape->attention.head_dim;
+}
+
+/* `state` is where the state's page list starts in batch->pages. */
+static inline float *host_state_at(const op_shape *shape, const op_batch *batch, int state, int layer, size_t offset) {
+    offset += layer * op_state_layer_bytes(&shape->gdn);
+    char *page = (char *)batch->pool + batch->pages[state + offset / shape->page_bytes] * shape->page_bytes;
+    return (float *)(page + offset % shape->page_bytes);
+}
+
+static inline float *host_state_head(const op_shape *shape, const op_batch *batch, int state, int layer, int head) {
+    return host_state_at(shape, batch, state, layer, head * op_state_head_bytes(&shape->gdn));
+}
+
+/* One channel of an earlier convolution input; tap 0 is the oldest. */
+static inline float *host_state_conv(const op_shape *shape, const op_batch *batch, int state, int layer, int tap,
+                                     int channel) {
+    const op_gdn_shape *g = &shape->gdn;
+    size_t offset = g->v_heads * op_state_head_bytes(g) + sizeof(float) * (tap * op_conv_channels(g) + channel);
+    return host_state_at(shape, batch, state, layer, offset);
+}
+
+/* Records a sampled token in the sample's `seen` table, if it has one. */
+static inline void host_count_token(const op_shape *shape, const op_batch *batch, const op_sample *s, int token) {
+    if (s->seen == OP_NONE) return;
+    uint16_t *seen = &batch->seen[(size_t)s->seen * shape->n_vocab + token];
+    if ((*seen & OP_SEEN_COUNT) < OP_SEEN_COUNT) ++*seen;
+}

@@ -1,0 +1,82 @@
+/* Causal attention, one query at a time. In a page, a head's keys and values are both [position][head_dim]. */
+#include "kernels/reference/reference.h"
+
+#include "common/mem.h"
+#include "kernels/half.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    const op_shape *shape;
+    const op_attention_layer *layer;
+    const op_batch *batch;
+    const op_seq *seq;
+} context;
+
+static uint16_t *key_at(const context *c, int kv_head, int position) {
+    return host_kv_head(c->shape, c->batch, c->seq, c->layer->index, kv_head, position) +
+           position % OP_PAGE_TOKENS * c->shape->attention.head_dim;
+}
+
+static uint16_t *value_at(const context *c, int kv_head, int position) {
+    return key_at(c, kv_head, position) + OP_PAGE_TOKENS * c->shape->attention.head_dim;
+}
+
+static void norm_and_turn(const context *c, float *head, const float *norm, int position) {
+    const op_attention_shape *a = &c->shape->attention;
+    if (norm) reference_rms_norm(head, head, norm, a->head_dim, c->shape->eps);
+    for (int i = 0, half = a->rope_dim / 2; i < half; i++) {
+        double angle = (float)position * c->layer->inv_freq[i], first = head[i], second = head[i + half];
+        head[i] = (float)(first * cos(angle) - second * sin(angle));
+        head[i + half] = (float)(second * cos(angle) + first * sin(angle));
+    }
+}
+
+static void store_kv(const context *c, float *k, const float *v, int kv_head, int position) {
+    norm_and_turn(c, k, c->layer->k_norm, position);
+    for (int d = 0; d < c->shape->attention.head_dim; d++) {
+        key_at(c, kv_head, position)[d] = f16_from_f32(k[d]);
+        value_at(c, kv_head, position)[d] = f16_from_f32(v[d]);
+    }
+}
+
+/* y = softmax(K q / sqrt(head_dim)) V over positions 0 to `last`, times sigmoid(gate). */
+static void attend(const context *c, float *y, const float *q, const float *gate, int kv_head, int last) {
+    int dim = c->shape->attention.head_dim;
+    double *scores = mem_zalloc(last + 1 + dim, sizeof *scores), *mixed = scores + last + 1;
+    double best = -INFINITY, total = 0;
+    for (int t = 0; t <= last; t++) {
+        const uint16_t *k = key_at(c, kv_head, t);
+        for (int d = 0; d < dim; d++) scores[t] += (double)q[d] * f16_to_f32(k[d]);
+        scores[t] /= sqrt(dim);
+        best = fmax(best, scores[t]);
+    }
+    for (int t = 0; t <= last; t++) {
+        const uint16_t *v = value_at(c, kv_head, t);
+        double weight = exp(scores[t] - best);
+        total += weight;
+        for (int d = 0; d < dim; d++) mixed[d] += weight * f16_to_f32(v[d]);
+    }
+    for (int d = 0; d < dim; d++) y[d] = (float)(mixed[d] / total * (gate ? reference_sigmoid(gate[d]) : 1));
+    free(scores);
+}
+
+void reference_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer,
+                         const op_batch *batch) {
+    const op_attention_shape *a = &host_shape(dev)->attention;
+    int dim = a->head_dim, query_stride = a->gated ? 2 * dim : dim;
+    for (int r = 0; r < batch->n_rows; r++) {
+        if (batch->row_seq[r] == OP_NONE) continue;
+        context c = {host_shape(dev), layer, batch, &batch->seqs[batch->row_seq[r]]};
+        int position = c.seq->position + r - c.seq->first_row;
+        float *queries = (float *)qkv + (size_t)r * op_attention_width(a);
+        float *keys = queries + a->n_heads * query_stride, *values = keys + a->n_kv_heads * dim;
+
+        for (int h = 0; h < a->n_kv_heads; h++) store_kv(&c, keys + h * dim, values + h * dim, h, position);
+        for (int h = 0; h < a->n_heads; h++) {
+            float *q = queries + h * query_stride, *out = (float *)y + ((size_t)r * a->n_heads + h) * dim;
+            norm_and_turn(&c, q, layer->q_norm, position);
+            attend(&c, out, q, a->gated ? q + dim : NULL, h / (a->n_heads / a->n_kv_heads), position);
+        }
+    }
+}

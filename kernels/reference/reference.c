@@ -1,0 +1,113 @@
+/* The reference back end: the device, matrices and norms. It is written to be read, and is never tuned. */
+#include "kernels/reference/reference.h"
+
+#include "common/mem.h"
+#include "kernels/half.h"
+
+typedef struct {
+    op_matrix_kind kind;
+    int n, k;
+    float w[]; /* [n, k] */
+} matrix;
+
+static op_device *open_device(const op_options *options, op_info *info, errmsg *err) {
+    (void)options, (void)err;
+    *info = (op_info){.name = "CPU, reference",
+                      .numerics = "reference 1",
+                      .act_type = OP_F32,
+                      .kv_type = OP_F16,
+                      .host_memory = true};
+    return mem_zalloc(1, sizeof(host_device));
+}
+
+static uint64_t scratch_bytes(op_device *dev, const op_shape *shape) {
+    (void)dev, (void)shape;
+    return 0;
+}
+
+static bool prepare(op_device *dev, const op_shape *shape, errmsg *err) {
+    (void)err;
+    ((host_device *)dev)->shape = *shape;
+    return true;
+}
+
+static uint64_t matrix_bytes(op_device *dev, const op_matrix_desc *desc) {
+    (void)dev;
+    return sizeof(matrix) + sizeof(float) * desc->n * desc->k;
+}
+
+static op_matrix *matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *err) {
+    matrix *m = host_alloc(dev, matrix_bytes(dev, desc), err);
+    if (!m) return NULL;
+    *m = (matrix){desc->kind, desc->n, desc->k};
+    for (int i = 0; i < m->n; i++) {
+        op_type type;
+        const void *row = host_matrix_row(desc, i, &type);
+        for (int j = 0; row && j < m->k; j++) m->w[(size_t)i * m->k + j] = op_load(type, row, j);
+    }
+    return (op_matrix *)m;
+}
+
+static void embed(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch) {
+    (void)dev;
+    const matrix *m = (const matrix *)table;
+    for (size_t r = 0; r < (size_t)batch->n_rows; r++)
+        memcpy(residual + r * m->k, m->w + (size_t)batch->tokens[r] * m->k, sizeof(float) * m->k);
+}
+
+static double dot(const float *a, const float *b, int n) {
+    double sum = 0;
+    for (int i = 0; i < n; i++) sum += (double)a[i] * b[i];
+    return sum;
+}
+
+void reference_rms_norm(float *y, const float *x, const float *weight, int n, float eps) {
+    double rms = sqrt(dot(x, x, n) / n + eps);
+    for (int i = 0; i < n; i++) y[i] = (float)(x[i] / rms * weight[i]);
+}
+
+static void add_norm(op_device *dev, op_act *y, float *residual, const op_act *delta, const float *weight, int n_rows) {
+    const op_shape *shape = host_shape(dev);
+    size_t n = shape->hidden;
+    for (size_t i = 0; delta && i < n_rows * n; i++) residual[i] += ((const float *)delta)[i];
+    for (int r = 0; r < n_rows; r++) reference_rms_norm((float *)y + r * n, residual + r * n, weight, n, shape->eps);
+}
+
+static void matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
+    (void)dev;
+    const matrix *m = (const matrix *)w;
+    size_t width = m->kind == OP_MATRIX_GLU ? m->n / 2 : m->n, k = m->k;
+    for (size_t i = 0; i < width; i++) {
+        for (int r = 0; r < n_rows; r++) {
+            const float *row = (const float *)x + r * k;
+            double sum = dot(m->w + i * k, row, m->k);
+            if (m->kind == OP_MATRIX_GLU) sum = reference_silu(sum) * dot(m->w + (width + i) * k, row, m->k);
+            ((float *)y)[r * width + i] = (float)sum;
+        }
+    }
+}
+
+const op_backend *op_backend_reference(void) {
+    static const op_backend backend = {
+        .open = open_device,
+        .close = host_close,
+        .scratch_bytes = scratch_bytes,
+        .matrix_bytes = matrix_bytes,
+        .prepare = prepare,
+        .matrix_new = matrix_new,
+        .alloc = host_alloc,
+        .alloc_host = host_alloc,
+        .upload = host_copy,
+        .download = host_copy,
+        .copy = host_copy,
+        .wait = host_wait,
+        .embed = embed,
+        .add_norm = add_norm,
+        .matmul = matmul,
+        .attention = reference_attention,
+        .gdn = reference_gdn,
+        .gather = host_gather,
+        .sample = reference_sample,
+    };
+    return &backend;
+}

@@ -1,0 +1,17 @@
+/* The reference back end's own parts. Every sum runs first to last in double precision. */
+#pragma once
+
+#include "kernels/host.h"
+
+#include <math.h>
+
+static inline double reference_sigmoid(double x) { return 1 / (1 + exp(-x)); }
+static inline double reference_silu(double x) { return x * reference_sigmoid(x); }
+
+/* y = weight * x / sqrt(mean(x^2) + eps); y may be x. */
+void reference_rms_norm(float *y, const float *x, const float *weight, int n, float eps);
+
+void reference_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer,
+                         const op_batch *batch);
+void reference_gdn(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch);
+void reference_sample(op_device *dev, const float *logits, const op_batch *batch);
