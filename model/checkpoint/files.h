@@ -1,0 +1,17 @@
+/* Reading the small files of a checkpoint. Internal to this folder. */
+#pragma once
+
+#include "common/buf.h"
+#include "common/error.h"
+
+#include <jansson.h>
+
+/* Fails for the small text file that Git leaves in place of a large one when LFS is not installed. */
+bool files_check_not_pointer(const void *data, size_t n_bytes, errmsg *err);
+
+/* Fills an empty `text`, without the byte-order mark. A missing file leaves text->data NULL and is no failure. */
+bool files_read_text(const char *folder, const char *name, buf *text, errmsg *err);
+
+/* A missing file gives *object NULL and is no failure. Every number comes back as a real: tokenizer_config.json
+ * often holds a model_max_length that overflows 64 bits. */
+bool files_read_object(const char *folder, const char *name, json_t **object, errmsg *err);
