@@ -1,0 +1,200 @@
+#include <cublasLt.h>
+
+#include "tests/cuda/emulator/runtime.h"
+
+#include <cuda_bf16.h>
+
+#include <algorithm>
+
+struct cublasLtContext {};
+
+struct cublasLtMatmulDesc {
+    int32_t transpose_a = CUBLAS_OP_N;
+};
+
+struct cublasLtMatrixLayout {
+    cudaDataType type;
+    size_t rows, cols, ld;
+
+    size_t bytes() const { return ((cols - 1) * ld + rows) * (type == CUDA_R_32F ? 4 : 2); }
+};
+
+struct cublasLtMatmulPreference {
+    uint64_t workspace_bytes = 0;
+    uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK, alignments[3] = {256, 256, 256};
+};
+
+int emu_cublas_only_unsteady;
+
+namespace {
+
+/* In the heuristic's order. All but the last are traps for a caller that takes what comes first. */
+enum algorithm {
+    FEW_COLUMNS, /* Up to 8 columns, and adds backwards. */
+    EVEN_ONLY,   /* Takes only an even number of columns. */
+    UNSTEADY,    /* Adds backwards when the number of columns is odd. */
+    STEADY,
+    N_ALGORITHMS
+};
+
+constexpr size_t WORKSPACE_BYTES = 1024;
+
+template <typename T> cublasStatus_t set(T &field, const void *value, size_t n_bytes) {
+    if (n_bytes != sizeof field) return CUBLAS_STATUS_INVALID_VALUE;
+    memcpy(&field, value, n_bytes);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+template <typename T> cublasStatus_t create(T **made, T value = {}) {
+    *made = new T(value);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+template <typename T> cublasStatus_t destroy(T *made) {
+    delete made;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+bool holds(const void *memory, size_t n_bytes, size_t alignment) {
+    return (uintptr_t)memory % alignment == 0 && emu::on_device(memory, n_bytes);
+}
+
+/* The ranges are checked beforehand, so the sanitizers would only slow this down. k is a multiple of 8. */
+__attribute__((no_sanitize("address", "undefined"))) float dot(const uint16_t *a, const uint16_t *b, size_t k,
+                                                               bool backwards) {
+    typedef uint32_t pairs __attribute__((vector_size(16), aligned(2), may_alias));
+    typedef float floats __attribute__((vector_size(16)));
+    floats low = {}, high = {};
+    for (size_t done = 0; done < k; done += 8) {
+        size_t i = backwards ? k - 8 - done : done;
+        pairs x = *(const pairs *)(a + i), y = *(const pairs *)(b + i);
+        low += (floats)(x << 16) * (floats)(y << 16);
+        high += (floats)(x & 0xffff0000u) * (floats)(y & 0xffff0000u);
+    }
+    low += high;
+    return low[0] + low[1] + low[2] + low[3];
+}
+
+void store(float *to, float x) { *to = x; }
+void store(uint16_t *to, float x) { *to = __float2bfloat16_rn(x).bits; }
+
+template <typename T>
+void multiply(T *d, const uint16_t *a, const uint16_t *b, cublasLtMatrixLayout a_layout, cublasLtMatrixLayout b_layout,
+              size_t d_ld, bool backwards) {
+    size_t k = a_layout.rows, n = a_layout.cols;
+    for (size_t col = 0; col < b_layout.cols; col++) {
+        /* The start-up probes repeat a few columns many times over. */
+        size_t twin = col - std::min<size_t>(col, 8);
+        while (twin < col && memcmp(b + twin * b_layout.ld, b + col * b_layout.ld, 2 * k)) twin++;
+        if (twin < col)
+            memcpy(d + col * d_ld, d + twin * d_ld, n * sizeof *d);
+        else
+            for (size_t i = 0; i < n; i++)
+                store(d + col * d_ld + i, dot(a + i * a_layout.ld, b + col * b_layout.ld, k, backwards));
+    }
+}
+
+} // namespace
+
+size_t cublasLtGetVersion() { return 0; }
+
+const char *cublasLtGetStatusString(cublasStatus_t status) {
+    switch (status) {
+    case CUBLAS_STATUS_SUCCESS: return "success";
+    case CUBLAS_STATUS_INVALID_VALUE: return "an unsupported value or parameter was passed to the function";
+    case CUBLAS_STATUS_EXECUTION_FAILED: return "the function failed to launch on the GPU";
+    case CUBLAS_STATUS_NOT_SUPPORTED: return "the requested functionality is not supported";
+    }
+    return "unknown status";
+}
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) { return create(handle); }
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy(handle); }
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t desc) { return destroy(desc); }
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy(layout); }
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *preference) { return create(preference); }
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) { return destroy(preference); }
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *desc, cublasComputeType_t, cudaDataType scale) {
+    return scale == CUDA_R_32F ? create(desc) : CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t desc, cublasLtMatmulDescAttributes_t,
+                                              const void *value, size_t n_bytes) {
+    return set(desc->transpose_a, value, n_bytes);
+}
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, cudaDataType type, uint64_t rows,
+                                          uint64_t cols, int64_t ld) {
+    return create(layout, {type, rows, cols, (size_t)ld});
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute, const void *value,
+                                                    size_t n_bytes) {
+    switch (attribute) {
+    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return set(preference->workspace_bytes, value, n_bytes);
+    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: return set(preference->reductions, value, n_bytes);
+    default: return set(preference->alignments[attribute - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES], value, n_bytes);
+    }
+}
+
+cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t, cublasLtMatmulDesc_t desc, cublasLtMatrixLayout_t a,
+                                       cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                       const cublasLtMatmulAlgo_t *algo, cublasLtMatmulHeuristicResult_t *result) {
+    for (cublasLtMatrixLayout_t layout : {a, b, c, d}) {
+        if (!layout->rows || !layout->cols || layout->ld < layout->rows) return CUBLAS_STATUS_INVALID_VALUE;
+        if (layout->rows % 8 || layout->ld % 8) return CUBLAS_STATUS_NOT_SUPPORTED;
+    }
+    if (desc->transpose_a != CUBLAS_OP_T || a->type != CUDA_R_16BF || b->type != CUDA_R_16BF || c->type != d->type)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (a->rows != b->rows || d->rows != a->cols || d->cols != b->cols || c->rows != d->rows || c->cols != d->cols)
+        return CUBLAS_STATUS_INVALID_VALUE;
+    if ((algo->data[0] == FEW_COLUMNS && b->cols > 8) || (algo->data[0] == EVEN_ONLY && b->cols % 2))
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    result->workspaceSize = WORKSPACE_BYTES;
+    return result->state = CUBLAS_STATUS_SUCCESS;
+}
+
+/* An algorithm is its kind, then the alignments of B, C and D that the caller promised. */
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t preference, int n_wanted,
+                                              cublasLtMatmulHeuristicResult_t results[], int *n_found) {
+    if (preference->reductions != CUBLASLT_REDUCTION_SCHEME_NONE) emu::fail("split-K is not emulated");
+    *n_found = 0;
+    for (uint64_t kind = 0; kind < N_ALGORITHMS && *n_found < n_wanted; kind++) {
+        if (emu_cublas_only_unsteady && kind != UNSTEADY) continue;
+        cublasLtMatmulHeuristicResult_t &result = results[*n_found];
+        result.algo = {{kind, preference->alignments[0], preference->alignments[1], preference->alignments[2]}};
+        *n_found += cublasLtMatmulAlgoCheck(handle, desc, a, b, c, d, &result.algo, &result) == CUBLAS_STATUS_SUCCESS &&
+                    result.workspaceSize <= preference->workspace_bytes;
+    }
+    return *n_found ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc, const void *alpha, const void *a,
+                              cublasLtMatrixLayout_t a_layout, const void *b, cublasLtMatrixLayout_t b_layout,
+                              const void *beta, const void *c, cublasLtMatrixLayout_t c_layout, void *d,
+                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t *algo, void *workspace,
+                              size_t workspace_bytes, cudaStream_t stream) {
+    if (*(const float *)alpha != 1 || *(const float *)beta != 0) emu::fail("only alpha 1 and beta 0 are emulated");
+    cublasLtMatmulHeuristicResult_t needs;
+    cublasStatus_t status = cublasLtMatmulAlgoCheck(handle, desc, a_layout, b_layout, c_layout, d_layout, algo, &needs);
+    if (status != CUBLAS_STATUS_SUCCESS) return status;
+    if (!holds(a, a_layout->bytes(), 256) || !holds(b, b_layout->bytes(), algo->data[1]) ||
+        !holds(c, c_layout->bytes(), algo->data[2]) || !holds(d, d_layout->bytes(), algo->data[3]) ||
+        !holds(workspace, workspace_bytes, 256) || workspace_bytes < needs.workspaceSize)
+        return CUBLAS_STATUS_INVALID_VALUE;
+
+    bool backwards = algo->data[0] == FEW_COLUMNS || (algo->data[0] == UNSTEADY && b_layout->cols % 2);
+    auto work = [=, al = *a_layout, bl = *b_layout, dl = *d_layout] {
+        memset(workspace, emu::POISON, WORKSPACE_BYTES);
+        if (dl.type == CUDA_R_32F)
+            multiply((float *)d, (const uint16_t *)a, (const uint16_t *)b, al, bl, dl.ld, backwards);
+        else
+            multiply((uint16_t *)d, (const uint16_t *)a, (const uint16_t *)b, al, bl, dl.ld, backwards);
+    };
+    return emu::enqueue(stream, work) == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
+}

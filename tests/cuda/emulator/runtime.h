@@ -1,0 +1,14 @@
+/* What the stand-ins for libraries need of the runtime. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace emu {
+
+/* Whether the range lies within one device allocation. */
+bool on_device(const void *memory, size_t n_bytes);
+
+/* Adds work to the stream, or to the graph that it is capturing. */
+cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
+
+} // namespace emu
