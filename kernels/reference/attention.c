@@ -61,22 +61,30 @@ static void attend(const context *c, float *y, const float *q, const float *gate
     free(scores);
 }
 
+static void store_sequence(const context *c, float *qkv) {
+    const op_attention_shape *a = &c->shape->attention;
+    int kv_width = a->n_kv_heads * a->head_dim;
+    for (int i = 0; i < c->seq->n_rows; i++) {
+        float *values = qkv + (size_t)(c->seq->first_row + i + 1) * op_attention_width(a) - kv_width;
+        for (int h = 0; h < a->n_kv_heads; h++)
+            store_kv(c, values - kv_width + h * a->head_dim, values + h * a->head_dim, h, c->seq->position + i);
+    }
+}
+
 void reference_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer,
                          const op_batch *batch) {
     const op_attention_shape *a = &host_shape(dev)->attention;
-    int dim = a->head_dim, query_stride = a->gated ? 2 * dim : dim;
-    for (int r = 0; r < batch->n_rows; r++) {
+    context c = {host_shape(dev), layer, batch, NULL};
+    for (c.seq = batch->seqs; c.seq < batch->seqs + batch->n_seqs; c.seq++) store_sequence(&c, qkv);
+    for (size_t r = 0; r < (size_t)batch->n_rows; r++) {
         if (batch->row_seq[r] == OP_NONE) continue;
-        context c = {host_shape(dev), layer, batch, &batch->seqs[batch->row_seq[r]]};
-        int position = c.seq->position + r - c.seq->first_row;
-        float *queries = (float *)qkv + (size_t)r * op_attention_width(a);
-        float *keys = queries + a->n_heads * query_stride, *values = keys + a->n_kv_heads * dim;
-
-        for (int h = 0; h < a->n_kv_heads; h++) store_kv(&c, keys + h * dim, values + h * dim, h, position);
+        c.seq = &batch->seqs[batch->row_seq[r]];
+        int position = c.seq->position + (int)r - c.seq->first_row, dim = a->head_dim;
         for (int h = 0; h < a->n_heads; h++) {
-            float *q = queries + h * query_stride, *out = (float *)y + ((size_t)r * a->n_heads + h) * dim;
+            float *q = (float *)qkv + r * op_attention_width(a) + h * (a->gated ? 2 * dim : dim);
             norm_and_turn(&c, q, layer->q_norm, position);
-            attend(&c, out, q, a->gated ? q + dim : NULL, h / (a->n_heads / a->n_kv_heads), position);
+            attend(&c, (float *)y + (r * a->n_heads + h) * dim, q, a->gated ? q + dim : NULL,
+                   h / (a->n_heads / a->n_kv_heads), position);
         }
     }
 }

@@ -11,6 +11,8 @@ static inline double reference_silu(double x) { return x * reference_sigmoid(x);
 /* y = weight * x / sqrt(mean(x^2) + eps); y may be x. */
 void reference_rms_norm(float *y, const float *x, const float *weight, int n, float eps);
 
+/* Stores KV for every row of every sequence, but attends only from the rows that row_seq names. The conformance
+ * check relies on that to judge a long context in little time. */
 void reference_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer,
                          const op_batch *batch);
 void reference_gdn(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch);

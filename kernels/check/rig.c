@@ -1,0 +1,115 @@
+#include "kernels/check/rig.h"
+
+#include "common/mem.h"
+#include "common/util.h"
+#include "kernels/half.h"
+
+#include <stdlib.h>
+
+int check_kv_pages(const op_shape *shape) { return DIV_UP(shape->max_positions, OP_PAGE_TOKENS); }
+
+int check_state_pages(const op_shape *shape) {
+    return (int)DIV_UP((CHECK_LAYER + 1) * op_state_layer_bytes(&shape->gdn), shape->page_bytes);
+}
+
+int check_pool_pages(const op_shape *shape) {
+    return 1 + CHECK_SEQS * MAX(check_kv_pages(shape), CHECK_STATE_SLOTS * check_state_pages(shape));
+}
+
+static size_t buffer_bytes(const op_shape *s) {
+    size_t width = MAX(MAX(s->hidden, s->intermediate), MAX(op_attention_width(&s->attention), op_gdn_width(&s->gdn)));
+    return sizeof(float) * MAX(width, (size_t)op_aligned(s->n_vocab)) * MAX(s->max_rows, s->max_samples);
+}
+
+static void *take(rig *r, size_t n_bytes) {
+    void *memory = r->failed ? NULL : r->backend->alloc(r->dev, n_bytes, &r->failure);
+    r->failed = !memory;
+    return memory;
+}
+
+bool rig_open(rig *r, const op_backend *backend, const op_options *options, const op_shape *shape, errmsg *err) {
+    *r = (rig){.backend = backend, .shape = *shape};
+    if (!(r->dev = backend->open(options, &r->info, err)) || !backend->prepare(r->dev, shape, err)) return false;
+    r->in = take(r, buffer_bytes(shape));
+    r->out = take(r, buffer_bytes(shape));
+    r->residual = take(r, sizeof(float) * shape->max_rows * shape->hidden);
+    int longest = MAX(MAX(shape->hidden, shape->attention.head_dim), OP_CONV_TAPS * op_conv_channels(&shape->gdn));
+    for (int i = 0; i < CHECK_VECTORS; i++) r->vectors[i] = take(r, sizeof(float) * longest);
+    op_batch *b = &r->batch;
+    b->tokens = take(r, sizeof *b->tokens * shape->max_rows);
+    b->row_seq = take(r, sizeof *b->row_seq * shape->max_rows);
+    b->seqs = take(r, sizeof *b->seqs * shape->max_seqs);
+    b->pages = take(r, sizeof *b->pages * check_pool_pages(shape));
+    b->samples = take(r, sizeof *b->samples * shape->max_samples);
+    b->biases = take(r, sizeof *b->biases * shape->max_samples * shape->n_vocab);
+    b->seen = take(r, sizeof *b->seen * shape->max_samples * shape->n_vocab);
+    b->results = take(r, sizeof *b->results * shape->max_samples);
+    b->pool = take(r, shape->page_bytes * check_pool_pages(shape));
+    if (r->failed) *err = r->failure;
+    return !r->failed;
+}
+
+void rig_close(rig *r) {
+    if (r->backend) r->backend->close(r->dev);
+}
+
+void rig_put(rig *r, const void *device, const void *host, size_t n_bytes) {
+    if (r->failed || !n_bytes) return;
+    r->backend->upload(r->dev, (void *)device, host, n_bytes);
+    r->failed = !r->backend->wait(r->dev, &r->failure);
+}
+
+void rig_get(rig *r, void *host, const void *device, size_t n_bytes) {
+    if (!r->failed) {
+        r->backend->download(r->dev, host, device, n_bytes);
+        r->failed = !r->backend->wait(r->dev, &r->failure);
+    }
+    if (r->failed) memset(host, 0, n_bytes);
+}
+
+void rig_fill(rig *r, void *device, int byte, size_t n_bytes) {
+    size_t piece = MIN(n_bytes, MIB);
+    void *bytes = memset(mem_zalloc(piece, 1), byte, piece);
+    for (size_t at = 0; at < n_bytes; at += piece) rig_put(r, (char *)device + at, bytes, MIN(piece, n_bytes - at));
+    free(bytes);
+}
+
+void rig_put_floats(rig *r, void *device, op_type type, const float *host, size_t n) {
+    void *typed = mem_zalloc(n, op_type_bytes(type));
+    for (size_t i = 0; i < n; i++) op_store(type, typed, i, host[i]);
+    rig_put(r, device, typed, n * op_type_bytes(type));
+    free(typed);
+}
+
+void rig_get_floats(rig *r, float *host, const void *device, op_type type, size_t n) {
+    void *typed = mem_zalloc(n, op_type_bytes(type));
+    rig_get(r, typed, device, n * op_type_bytes(type));
+    for (size_t i = 0; i < n; i++) host[i] = op_load(type, typed, i);
+    free(typed);
+}
+
+float *check_random(checker *c, op_type type, size_t n, float centre, float spread) {
+    float *values = mem_zalloc(n, sizeof *values), rounded;
+    for (size_t i = 0; i < n; i++) {
+        op_store(type, &rounded, 0, centre + spread * rng_signed(&c->rng));
+        values[i] = op_load(type, &rounded, 0);
+    }
+    return values;
+}
+
+bool check_close(const float *got, const float *want, int n, float tolerance, errmsg *err) {
+    double squares = 0;
+    for (int i = 0; i < n; i++) squares += (double)want[i] * want[i];
+    float rms = (float)sqrt(squares / n);
+    for (int i = 0; i < n; i++)
+        if (!(fabsf(got[i] - want[i]) <= tolerance * (rms + fabsf(want[i]))))
+            return err_set(err, "element %d is %g where the reference has %g (row RMS %g)", i, got[i], want[i], rms);
+    return true;
+}
+
+bool check_same(const float *got, const float *want, int n, errmsg *err) {
+    for (int i = 0; i < n; i++)
+        if (f32_to_bits(got[i]) != f32_to_bits(want[i]))
+            return err_set(err, "element %d changed from %.9g to %.9g", i, want[i], got[i]);
+    return true;
+}

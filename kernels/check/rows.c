@@ -1,0 +1,209 @@
+/* Checks the operations whose rows have no history: embed, add_norm, matmul and gather. */
+#include "kernels/check/rig.h"
+
+#include "common/mem.h"
+#include "common/util.h"
+#include "kernels/half.h"
+
+#include <stdlib.h>
+
+typedef struct row_case row_case;
+struct row_case {
+    /* Runs input rows [first, first + n_rows) as a batch of their own. */
+    void (*run)(rig *r, const row_case *test, int first, int n_rows, float *y);
+    int width; /* Of y. */
+    float tolerance;
+    const float *x, *residual;
+    const uint32_t *tokens;
+    const op_matrix_desc *desc;
+    const op_matrix *matrix; /* On the rig that runs. */
+    const op_matrix *subject_matrix, *reference_matrix;
+};
+
+static bool compare_rows(checker *c, row_case *test, errmsg *err) {
+    static const int batch_sizes[] = {1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 33, 65};
+    int n_rows = c->shape.max_rows;
+    size_t width = test->width;
+    float *want = mem_zalloc(n_rows * width, 2 * sizeof *want), *got = want + n_rows * width;
+    test->matrix = test->reference_matrix;
+    test->run(&c->reference, test, 0, n_rows, want);
+    test->matrix = test->subject_matrix;
+    test->run(&c->subject, test, 0, n_rows, got);
+    bool ok = true;
+    for (int r = 0; ok && r < n_rows; r++)
+        ok = check_close(got + r * width, want + r * width, test->width, test->tolerance, err) ||
+             err_prefix(err, "row %d of %d", r, n_rows);
+
+    float *again = want;
+    for (size_t i = 0; ok && i < COUNT_OF(batch_sizes) && batch_sizes[i] < n_rows; i++) {
+        int n = batch_sizes[i], first = (int)rng_below(&c->rng, n_rows - n + 1);
+        test->run(&c->subject, test, first, n, again);
+        for (int r = 0; ok && r < n; r++)
+            ok = check_same(again + r * width, got + (first + r) * width, test->width, err) ||
+                 err_prefix(err, "row %d of %d, run as row %d of %d", first + r, n_rows, r, n);
+    }
+    free(want);
+    return ok;
+}
+
+/* Uploads input rows, and fills the rest of the largest batch with NaN. */
+static void put_rows(rig *r, void *device, op_type type, const float *rows, size_t width, int first, int n_rows) {
+    rig_fill(r, device, CHECK_POISON, r->shape.max_rows * width * op_type_bytes(type));
+    rig_put_floats(r, device, type, rows + first * width, n_rows * width);
+}
+
+/* ---- Matrices ---- */
+
+/* A part at an odd address, with gaps between its rows. A device that computes in 16 bits gets values that both
+ * 16-bit types hold exactly. Returns the memory to free. */
+static void *fill_part(checker *c, op_part *part, int k) {
+    part->stride_bytes = op_type_bytes(part->type) * (k + 3);
+    char *memory = mem_zalloc(1 + part->n_rows * part->stride_bytes, 1);
+    part->data = memory + 1;
+    float scale = exp2f(roundf(log2f(3 / sqrtf((float)k))));
+    for (size_t i = 0; i < (size_t)part->n_rows * (k + 3); i++) {
+        float value = rng_signed(&c->rng);
+        if (c->subject.info.act_type != OP_F32) value = roundf(value * 128) / 128;
+        op_store(part->type, memory + 1, i, value * scale);
+    }
+    return memory;
+}
+
+static bool compare_with_matrix(checker *c, row_case *test, op_matrix_desc desc, errmsg *err) {
+    void *memory[COUNT_OF(desc.parts)] = {0};
+    for (int i = 0; i < desc.n_parts; i++) memory[i] = fill_part(c, &desc.parts[i], desc.k);
+    test->desc = &desc;
+    bool ok = (test->subject_matrix = c->subject.backend->matrix_new(c->subject.dev, &desc, err)) &&
+              (test->reference_matrix = c->reference.backend->matrix_new(c->reference.dev, &desc, err));
+    for (int i = 0; i < desc.n_parts; i++) free(memory[i]);
+    static const char *const kinds[] = {"plain", "GLU", "vocabulary"};
+    ok = (ok && compare_rows(c, test, err)) || err_prefix(err, "%s matrix [%d, %d]", kinds[desc.kind], desc.n, desc.k);
+    test->desc = NULL;
+    return ok;
+}
+
+static op_matrix_desc vocab_matrix(const op_shape *shape, op_type type) {
+    int n_tokens = MIN(shape->n_vocab, 139);
+    return (op_matrix_desc){
+        OP_MATRIX_VOCAB, op_aligned(n_tokens), shape->hidden, 1, {{.type = type, .n_rows = n_tokens}}};
+}
+
+static void run_embed(rig *r, const row_case *test, int first, int n_rows, float *y) {
+    r->batch.n_rows = n_rows;
+    rig_put(r, r->batch.tokens, test->tokens + first, n_rows * sizeof *test->tokens);
+    r->backend->embed(r->dev, r->residual, test->matrix, &r->batch);
+    rig_get_floats(r, y, r->residual, OP_F32, (size_t)n_rows * test->width);
+}
+
+bool check_embed(checker *c, errmsg *err) {
+    uint32_t *tokens = mem_zalloc(c->shape.max_rows, sizeof *tokens);
+    row_case test = {.run = run_embed, .width = c->shape.hidden, .tokens = tokens};
+    bool ok = true;
+    for (op_type type = OP_F32; ok && type <= OP_BF16; type++) {
+        op_matrix_desc desc = vocab_matrix(&c->shape, type);
+        for (int r = 0; r < c->shape.max_rows; r++) tokens[r] = rng_below(&c->rng, desc.parts[0].n_rows);
+        tokens[0] = desc.parts[0].n_rows - 1;
+        ok = compare_with_matrix(c, &test, desc, err);
+    }
+    free(tokens);
+    return ok;
+}
+
+static void run_matmul(rig *r, const row_case *test, int first, int n_rows, float *y) {
+    op_type y_type = test->desc->kind == OP_MATRIX_VOCAB ? OP_F32 : r->info.act_type;
+    put_rows(r, r->in, r->info.act_type, test->x, test->desc->k, first, n_rows);
+    rig_fill(r, r->out, CHECK_POISON, op_type_bytes(y_type) * n_rows * test->width);
+    r->backend->matmul(r->dev, r->out, r->in, test->matrix, n_rows);
+    rig_get_floats(r, y, r->out, y_type, (size_t)n_rows * test->width);
+}
+
+bool check_matmul(checker *c, errmsg *err) {
+    const op_shape *s = &c->shape;
+    int n = MIN(s->hidden, 208), half = MIN(s->intermediate, 80);
+    const op_matrix_desc matrices[] = {
+        {OP_MATRIX_PLAIN, n, s->intermediate, 1, {{.type = OP_BF16, .n_rows = n}}},
+        {OP_MATRIX_PLAIN, n, s->hidden, 2, {{.type = OP_F16, .n_rows = n - 9}, {.type = OP_F16, .n_rows = 3}}},
+        {OP_MATRIX_PLAIN,
+         n,
+         s->intermediate,
+         3,
+         {{.type = OP_BF16, .n_rows = n - 11}, {.type = OP_F32, .n_rows = 5}, {.type = OP_F16, .n_rows = 5}}},
+        {OP_MATRIX_GLU, 2 * half, s->hidden, 2, {{.type = OP_BF16, .n_rows = half}, {.type = OP_BF16, .n_rows = half}}},
+        vocab_matrix(s, OP_BF16),
+    };
+    bool ok = true;
+    for (const op_matrix_desc *desc = matrices; ok && desc < matrices + COUNT_OF(matrices); desc++) {
+        float *x = check_random(c, c->subject.info.act_type, (size_t)s->max_rows * desc->k, 0, 1);
+        row_case test = {.run = run_matmul,
+                         .width = desc->kind == OP_MATRIX_GLU ? desc->n / 2 : desc->n,
+                         .tolerance = check_tolerance(c, 1e-4f, 3e-2f),
+                         .x = x};
+        ok = compare_with_matrix(c, &test, *desc, err);
+        free(x);
+    }
+    return ok;
+}
+
+/* ---- Norms ---- */
+
+/* A row of the result is the normed row, then the new residual. */
+static void run_add_norm(rig *r, const row_case *test, int first, int n_rows, float *y) {
+    size_t hidden = r->shape.hidden, n = n_rows * hidden;
+    put_rows(r, r->residual, OP_F32, test->residual, hidden, first, n_rows);
+    if (test->x) put_rows(r, r->in, r->info.act_type, test->x, hidden, first, n_rows);
+    r->backend->add_norm(r->dev, r->out, r->residual, test->x ? r->in : NULL, r->vectors[0], n_rows);
+    float *both = mem_zalloc(2 * n, sizeof *both);
+    rig_get_floats(r, both, r->out, r->info.act_type, n);
+    rig_get_floats(r, both + n, r->residual, OP_F32, n);
+    for (size_t i = 0; i < 2 * (size_t)n_rows; i++)
+        memcpy(y + i * hidden, both + i % 2 * n + i / 2 * hidden, hidden * sizeof *y);
+    free(both);
+}
+
+bool check_add_norm(checker *c, errmsg *err) {
+    int hidden = c->shape.hidden;
+    size_t n = (size_t)c->shape.max_rows * hidden;
+    float *weight = check_random(c, OP_F32, hidden, 1, 0.5f), *residual = check_random(c, OP_F32, n, 0, 2);
+    float *delta = check_random(c, c->subject.info.act_type, n, 0, 1);
+    for (int i = 0; i < hidden; i++) residual[i] *= sqrtf(c->shape.eps); /* A row in which eps counts. */
+    rig_put_floats(&c->subject, c->subject.vectors[0], OP_F32, weight, hidden);
+    rig_put_floats(&c->reference, c->reference.vectors[0], OP_F32, weight, hidden);
+
+    row_case test = {
+        .run = run_add_norm, .width = 2 * hidden, .tolerance = check_tolerance(c, 2e-6f, 8e-3f), .residual = residual};
+    bool ok = compare_rows(c, &test, err) || err_prefix(err, "with no delta");
+    test.x = delta;
+    ok = ok && compare_rows(c, &test, err);
+    free(weight);
+    free(residual);
+    free(delta);
+    return ok;
+}
+
+/* ---- Gather ---- */
+
+bool check_gather(checker *c, errmsg *err) {
+    rig *r = &c->subject;
+    size_t hidden = c->shape.hidden;
+    int n_rows = c->shape.max_rows, n = c->shape.max_samples;
+    float *x = check_random(c, r->info.act_type, n_rows * hidden, 0, 1);
+    float *y = mem_zalloc((n + 1) * hidden, sizeof *y), *zeros = y + n * hidden;
+    op_sample *samples = mem_zalloc(n, sizeof *samples);
+    for (int i = 0; i < n; i++) samples[i].row = i % 3 == 1 ? OP_NONE : (int)rng_below(&c->rng, n_rows);
+
+    r->batch.n_rows = n_rows;
+    r->batch.n_samples = n;
+    rig_put(r, r->batch.samples, samples, n * sizeof *samples);
+    rig_put_floats(r, r->in, r->info.act_type, x, n_rows * hidden);
+    rig_fill(r, r->out, CHECK_POISON, n * hidden * op_type_bytes(r->info.act_type));
+    r->backend->gather(r->dev, r->out, r->in, &r->batch);
+    rig_get_floats(r, y, r->out, r->info.act_type, n * hidden);
+    bool ok = true;
+    for (int i = 0; ok && i < n; i++)
+        ok = check_same(y + i * hidden, samples[i].row == OP_NONE ? zeros : x + samples[i].row * hidden, hidden, err) ||
+             err_prefix(err, "sample %d", i);
+    free(x);
+    free(y);
+    free(samples);
+    return ok;
+}

@@ -1,0 +1,178 @@
+/* Checks sampling: the reference's tokens exactly, and the same bits for a row alone and in a batch. */
+#include "kernels/check/rig.h"
+
+#include "common/mem.h"
+#include "common/util.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { N_CASES = 56, CASES_PER_ODDITY = 3 };
+
+/* One batch of samples. Sample i uses row i of `seen`, or none. */
+typedef struct {
+    int n, n_vocab, stride, n_biases;
+    float *logits;
+    op_sample *samples;
+    op_bias *biases;
+    uint16_t *seen;
+} trial;
+
+#define PICK(c, ...) ((const float[]){__VA_ARGS__}[rng_below(&(c)->rng, COUNT_OF(((const float[]){__VA_ARGS__})))])
+
+/* Flat or peaked, and often on a coarse grid, so that tokens tie at the top and at every threshold. */
+static void make_logits(checker *c, float *logits, int n, int stride) {
+    float spread = PICK(c, 0.5f, 3, 8), grid = PICK(c, 0, 0, 0.25f, 1), centre = PICK(c, 0, 0, -40, 25);
+    for (int t = 0; t < n; t++) {
+        float x = rng_signed(&c->rng);
+        x = (x + rng_signed(&c->rng)) * spread;
+        logits[t] = centre + (grid ? roundf(x / grid) * grid : x);
+    }
+    for (int t = n; t < stride; t++) logits[t] = NAN;
+}
+
+static void add_biases(checker *c, trial *r, op_sample *s, int one_in, bool all_bans) {
+    s->first_bias = r->n_biases;
+    for (int t = 0; t < r->n_vocab; t++) {
+        if (rng_below(&c->rng, one_in)) continue;
+        float bias = all_bans || !rng_below(&c->rng, 3) ? -INFINITY : 4 * rng_signed(&c->rng);
+        r->biases[r->n_biases++] = (op_bias){t, bias};
+    }
+    s->n_bias = r->n_biases - s->first_bias;
+}
+
+static void add_penalties(checker *c, trial *r, int i) {
+    op_sample *s = &r->samples[i];
+    s->seen = i;
+    s->repetition_penalty = PICK(c, 1, 1.3f, 0.8f);
+    s->frequency_penalty = PICK(c, 0, 0.4f, -0.1f);
+    s->presence_penalty = PICK(c, 0, 1.5f, -0.5f);
+    for (int t = 0; t < r->n_vocab; t++)
+        r->seen[(size_t)i * r->n_vocab + t] =
+            (uint16_t)PICK(c, 0, 0, 0, 1, 3, OP_SEEN_IN_PROMPT, OP_SEEN_IN_PROMPT | 2);
+}
+
+static void make_sample(checker *c, trial *r, int i) {
+    op_sample *s = &r->samples[i];
+    *s = (op_sample){.row = i, .repetition_penalty = 1, .seen = OP_NONE};
+    s->seed = rng_next(&c->rng);
+    s->choice = rng_below(&c->rng, 4);
+    s->position = rng_below(&c->rng, 100000);
+    s->temperature = PICK(c, 0, 0.3f, 1, 1, 2, 5);
+    s->top_k = (int)PICK(c, 0, 0, 0, 1, 3, 20, 700, 1e6f);
+    s->top_p = PICK(c, 1, 1, 0.95f, 0.5f, 0.1f, 1e-9f);
+    s->min_p = PICK(c, 0, 0, 0, 0.05f, 0.6f);
+    s->n_logprobs = MIN(r->n_vocab, OP_MAX_LOGPROBS);
+    if (rng_below(&c->rng, 3)) s->n_logprobs = (int)PICK(c, OP_NONE, 0, 1);
+    make_logits(c, r->logits + (size_t)i * r->stride, r->n_vocab, r->stride);
+    if (!rng_below(&c->rng, 3)) add_biases(c, r, s, (int)PICK(c, 2, 50), false);
+    if (!rng_below(&c->rng, 3)) add_penalties(c, r, i);
+}
+
+static void make_odd(checker *c, trial *r, int i, int oddity) {
+    op_sample *s = &r->samples[i];
+    float *logits = r->logits + (size_t)i * r->stride;
+    switch (oddity) {
+    case 0: s->row = OP_NONE; break;
+    case 1: logits[r->n_vocab - 1] = NAN; break;
+    case 2: logits[rng_below(&c->rng, r->n_vocab)] = INFINITY; break;
+    case 3: logits[0] = -INFINITY; break;
+    case 4: /* Every token is banned. */
+        r->n_biases -= s->n_bias;
+        add_biases(c, r, s, 1, true);
+        break;
+    case 5: /* Every count is full. */
+        add_penalties(c, r, i);
+        for (int t = 0; t < r->n_vocab; t++) r->seen[(size_t)i * r->n_vocab + t] = OP_SEEN_COUNT;
+        break;
+    case 6: memset(logits, 0, sizeof *logits * r->n_vocab); break;
+    case 7: logits[r->n_vocab - 1] = 100; break;
+    case 8: s->temperature = 1e-30f; break;
+    default: break;
+    }
+}
+
+/* Samples [first, first + n) as a batch of their own. */
+static void launch(rig *rig, const trial *r, int first, int n, op_result *results) {
+    op_batch *batch = &rig->batch;
+    batch->n_samples = n;
+    rig_put(rig, rig->in, r->logits + (size_t)first * r->stride, sizeof *r->logits * n * r->stride);
+    rig_put(rig, batch->samples, r->samples + first, sizeof *r->samples * n);
+    rig_put(rig, batch->biases, r->biases, sizeof *r->biases * r->n_biases);
+    rig_put(rig, batch->seen, r->seen, sizeof *r->seen * r->n * r->n_vocab);
+    rig_fill(rig, batch->results, CHECK_POISON, sizeof *results * n);
+    rig->backend->sample(rig->dev, rig->in, batch);
+    rig_get(rig, results, batch->results, sizeof *results * n);
+}
+
+static bool logprob_agrees(float got, float want, float tolerance, errmsg *err) {
+    return fabsf(got - want) <= tolerance * (1 + fabsf(want)) ||
+           err_set(err, "a log-probability is %.9g, not %.9g", got, want);
+}
+
+static bool result_agrees(const op_sample *s, const op_result *got, const op_result *want, float tolerance,
+                          errmsg *err) {
+    if (s->row == OP_NONE) return true;
+    if (got->token != want->token)
+        return err_set(err, "token %d, not %d, at temperature %g, top-k %d, top-p %g, min-p %g", got->token,
+                       want->token, s->temperature, s->top_k, s->top_p, s->min_p);
+    if (want->token == OP_NONE || s->n_logprobs == OP_NONE) return true;
+    for (int i = 0; i < s->n_logprobs; i++) {
+        if (got->top_tokens[i] != want->top_tokens[i])
+            return err_set(err, "alternative %d is token %u, not %u", i, got->top_tokens[i], want->top_tokens[i]);
+        if (!logprob_agrees(got->top_logprobs[i], want->top_logprobs[i], tolerance, err)) return false;
+    }
+    return logprob_agrees(got->logprob, want->logprob, tolerance, err);
+}
+
+static bool rigs_agree(checker *c, const void *subject, const void *reference, size_t n_bytes) {
+    char *bytes = mem_zalloc(2, n_bytes);
+    rig_get(&c->subject, bytes, subject, n_bytes);
+    rig_get(&c->reference, bytes + n_bytes, reference, n_bytes);
+    bool same = !memcmp(bytes, bytes + n_bytes, n_bytes);
+    free(bytes);
+    return same;
+}
+
+static bool compare_trial(checker *c, const trial *r, errmsg *err) {
+    op_result *want = mem_zalloc(r->n, 2 * sizeof *want), *got = want + r->n, alone;
+    launch(&c->reference, r, 0, r->n, want);
+    launch(&c->subject, r, 0, r->n, got);
+    bool ok = true;
+    for (int i = 0; ok && i < r->n; i++) ok = result_agrees(&r->samples[i], &got[i], &want[i], 2e-5f, err);
+    if (ok && !rigs_agree(c, c->subject.batch.seen, c->reference.batch.seen, sizeof *r->seen * r->n * r->n_vocab))
+        ok = err_set(err, "the counts of seen tokens differ from the reference's");
+    if (ok && !rigs_agree(c, c->subject.in, c->reference.in, sizeof *r->logits * r->n * r->stride))
+        ok = err_set(err, "the logits were changed");
+    if (ok) {
+        int i = (int)rng_below(&c->rng, r->n);
+        launch(&c->subject, r, i, 1, &alone);
+        ok = result_agrees(&r->samples[i], &alone, &got[i], 0, err) || err_prefix(err, "a row alone");
+    }
+    free(want);
+    return ok;
+}
+
+bool check_sample(checker *c, errmsg *err) {
+    trial r = {.n = c->shape.max_samples, .n_vocab = c->shape.n_vocab, .stride = op_aligned(c->shape.n_vocab)};
+    size_t n_cells = (size_t)r.n * r.stride;
+    r.logits = mem_zalloc(n_cells, sizeof *r.logits);
+    r.samples = mem_zalloc(r.n, sizeof *r.samples);
+    r.biases = mem_zalloc(n_cells, sizeof *r.biases);
+    r.seen = mem_zalloc(n_cells, sizeof *r.seen);
+    bool ok = true;
+    for (int n_cases = 0; ok && n_cases < N_CASES;) {
+        r.n_biases = 0;
+        for (int i = 0; i < r.n; i++, n_cases++) {
+            make_sample(c, &r, i);
+            if (n_cases % CASES_PER_ODDITY == 1) make_odd(c, &r, i, n_cases / CASES_PER_ODDITY);
+        }
+        ok = compare_trial(c, &r, err);
+    }
+    free(r.logits);
+    free(r.samples);
+    free(r.biases);
+    free(r.seen);
+    return ok;
+}

@@ -1,0 +1,316 @@
+/* Checks the operations that keep a history: attention and Gated DeltaNet.
+ *
+ * A few sequences of fixed inputs are run to their ends under several plans. The plainest plan is compared with the
+ * reference, and every other must give its bits. */
+#include "kernels/check/rig.h"
+
+#include "common/mem.h"
+#include "common/util.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SPLIT_POSITIONS = 256, RECURRENT_POSITIONS = 75 };
+
+typedef struct {
+    const char *name;
+    bool hostile; /* Sequences share steps with each other and with padding; pages are shuffled and full of NaN. */
+    int few_rows; /* If set, the most rows that a sequence takes in a step near its end or a KV split. */
+    int near;     /* How near, in positions. */
+} plan;
+
+static const plan plain = {"one sequence at a time", false, 0, 0};
+static const plan hostile_plans[] = {
+    {"random cuts", true, 0, 0},
+    {"decoding", true, 1, 3},
+    {"a few rows a step", true, 8, 14},
+};
+
+typedef struct {
+    bool recurrent, norms;
+    int x_width, y_width;
+    int lengths[CHECK_SEQS];
+    float *x[CHECK_SEQS];        /* [length, x_width] */
+    float *expected[CHECK_SEQS]; /* [length, y_width]; filled by the reference, then replaced by the plain plan. */
+    float tolerance;
+} problem;
+
+/* One plan's progress on one rig. Sequence i's KV list starts at i * n_list_pages in `pages`, and the list of its
+ * state slot j at (i * CHECK_STATE_SLOTS + j) * n_list_pages. */
+typedef struct {
+    checker *c;
+    rig *rig;
+    const problem *problem;
+    const plan *plan;
+    int n_list_pages;
+    uint32_t *pages;
+    int done[CHECK_SEQS], slot[CHECK_SEQS];
+    /* The step being built. */
+    int n_rows, n_seqs, max_seq_rows;
+    op_seq seqs[2 * CHECK_SEQS];
+    int owners[2 * CHECK_SEQS];
+    int32_t *row_seq;
+    float *x, *y;
+} run;
+
+static int below(run *r, int n) { return (int)rng_below(&r->c->rng, n); }
+
+/* The reference's time grows with the square of the length, so it attends from only some positions. */
+static bool is_judged(const problem *p, int position) {
+    return p->recurrent || position < 40 || (position + 1) % OP_PAGE_TOKENS < 2 || position % 29 == 0;
+}
+
+/* ---- Planning a step ---- */
+
+static bool is_near(const run *r, int i, int position) {
+    int near = r->plan->near;
+    if (r->problem->lengths[i] - position <= near) return true;
+    return position >= near && (position + near) % SPLIT_POSITIONS < 2 * near;
+}
+
+static int rows_wanted(run *r, int i) {
+    int done = r->done[i], left = r->problem->lengths[i] - done, n = 0;
+    if (!left || !r->plan->hostile) return left;
+    if (!r->plan->few_rows) return 1 + below(r, below(r, 3) ? MIN(left, r->c->shape.max_rows) : MIN(left, 5));
+    if (is_near(r, i, done)) return 1 + below(r, MIN(left, r->plan->few_rows));
+    while (!is_near(r, i, done + n)) n++;
+    return n;
+}
+
+static int state_list(const run *r, int i, int slot) {
+    return slot == OP_NONE ? OP_NONE : (i * CHECK_STATE_SLOTS + slot) * r->n_list_pages;
+}
+
+/* Chooses the saves, and the one from which the sequence goes on. With none, the same rows run again. */
+static void plan_saves(run *r, int i, op_seq *seq) {
+    int slots[OP_MAX_SAVES], n_rows = 1;
+    bool varied = r->plan->hostile && below(r, 2);
+    seq->state = state_list(r, i, r->slot[i]);
+    seq->n_saves = varied ? below(r, OP_MAX_SAVES + 1) : 1;
+    for (int j = 0; j < seq->n_saves; j++) {
+        bool last = j == seq->n_saves - 1;
+        n_rows = !varied || (last && below(r, 2)) ? seq->n_rows : n_rows + below(r, seq->n_rows - n_rows + 1);
+        bool in_place = last && r->slot[i] != OP_NONE && below(r, 3);
+        slots[j] = in_place ? r->slot[i] : (r->slot[i] + 1 + j) % CHECK_STATE_SLOTS;
+        seq->saves[j] = (op_save){n_rows, state_list(r, i, slots[j])};
+    }
+    if (!seq->n_saves) return;
+    int resumed = below(r, seq->n_saves);
+    r->slot[i] = slots[resumed];
+    r->done[i] += seq->saves[resumed].n_rows;
+}
+
+static void add_sequence(run *r, int i, int n_rows) {
+    const problem *p = r->problem;
+    op_seq *seq = &r->seqs[r->n_seqs];
+    *seq = (op_seq){.first_row = r->n_rows, .n_rows = n_rows, .position = r->done[i], .state = OP_NONE};
+    memcpy(r->x + (size_t)r->n_rows * p->x_width, p->x[i] + (size_t)r->done[i] * p->x_width,
+           sizeof(float) * n_rows * p->x_width);
+    for (int j = 0; j < n_rows; j++)
+        r->row_seq[r->n_rows++] = r->rig == &r->c->subject || is_judged(p, seq->position + j) ? r->n_seqs : OP_NONE;
+    r->owners[r->n_seqs++] = i;
+    r->max_seq_rows = MAX(r->max_seq_rows, n_rows);
+    if (p->recurrent) {
+        plan_saves(r, i, seq);
+    } else {
+        seq->kv = i * r->n_list_pages;
+        r->done[i] += n_rows;
+    }
+}
+
+static void add_padding(run *r) {
+    const op_shape *shape = &r->c->shape;
+    for (int n = below(r, 4); n && r->n_rows < shape->max_rows; n--) {
+        memset(r->x + (size_t)r->n_rows * r->problem->x_width, CHECK_POISON, sizeof(float) * r->problem->x_width);
+        r->row_seq[r->n_rows++] = OP_NONE;
+    }
+    for (int n = below(r, 3); n && r->n_seqs < shape->max_seqs; n--) r->seqs[r->n_seqs++] = (op_seq){0};
+    if (!r->plan->few_rows) r->max_seq_rows = r->n_rows;
+}
+
+/* Returns false once every sequence has ended. While one sequence is far from a place of interest, those that are
+ * near one wait, so that they meet in steps of few rows. */
+static bool plan_step(run *r) {
+    const op_shape *shape = &r->c->shape;
+    bool any_far = false;
+    for (int i = 0; i < CHECK_SEQS; i++) any_far |= r->plan->few_rows && !is_near(r, i, r->done[i]);
+    r->n_rows = r->n_seqs = r->max_seq_rows = 0;
+    int first = below(r, CHECK_SEQS), most_seqs = r->plan->hostile ? shape->max_seqs : 1;
+    for (int j = 0; j < CHECK_SEQS && r->n_seqs < most_seqs; j++) {
+        int i = (first + j) % CHECK_SEQS, n_rows = rows_wanted(r, i);
+        n_rows = MIN(n_rows, shape->max_rows - r->n_rows);
+        if (n_rows && !(any_far && is_near(r, i, r->done[i]))) add_sequence(r, i, n_rows);
+    }
+    if (!r->n_seqs) return false;
+    if (r->plan->hostile) add_padding(r);
+    return true;
+}
+
+/* ---- Running it ---- */
+
+static void launch(run *r) {
+    rig *rig = r->rig;
+    const problem *p = r->problem;
+    op_batch *batch = &rig->batch;
+    batch->n_rows = r->n_rows;
+    batch->n_seqs = r->n_seqs;
+    batch->max_seq_rows = r->max_seq_rows;
+    rig_put(rig, batch->seqs, r->seqs, r->n_seqs * sizeof *r->seqs);
+    rig_put(rig, batch->row_seq, r->row_seq, r->n_rows * sizeof *r->row_seq);
+    rig_put_floats(rig, rig->in, rig->info.act_type, r->x, (size_t)r->n_rows * p->x_width);
+    rig_fill(rig, rig->out, CHECK_POISON, op_type_bytes(rig->info.act_type) * r->n_rows * p->y_width);
+    float *const *v = rig->vectors;
+    if (p->recurrent) {
+        rig->backend->gdn(rig->dev, rig->out, rig->in, &(op_gdn_layer){CHECK_LAYER, v[0], v[1], v[2], v[3]}, batch);
+    } else {
+        op_attention_layer layer = {CHECK_LAYER, p->norms ? v[0] : NULL, p->norms ? v[1] : NULL, v[2]};
+        rig->backend->attention(rig->dev, rig->out, rig->in, &layer, batch);
+    }
+    rig_get_floats(rig, r->y, rig->out, rig->info.act_type, (size_t)r->n_rows * p->y_width);
+}
+
+static bool judge_row(const run *r, const float *got, float *expected, int position, errmsg *err) {
+    const problem *p = r->problem;
+    if (r->plan->hostile) return check_same(got, expected, p->y_width, err);
+    bool judged = r->rig == &r->c->subject && is_judged(p, position);
+    if (judged && !check_close(got, expected, p->y_width, p->tolerance, err)) return false;
+    memcpy(expected, got, sizeof(float) * p->y_width);
+    return true;
+}
+
+static bool judge_step(const run *r, errmsg *err) {
+    size_t width = r->problem->y_width;
+    for (int s = 0; s < r->n_seqs; s++) {
+        const op_seq *seq = &r->seqs[s];
+        for (int j = 0; j < seq->n_rows; j++) {
+            int position = seq->position + j;
+            float *expected = r->problem->expected[r->owners[s]] + position * width;
+            if (!judge_row(r, r->y + (seq->first_row + j) * width, expected, position, err))
+                return err_prefix(err, "position %d, as row %d of its sequence's %d in a step of %d rows", position, j,
+                                  seq->n_rows, r->n_rows);
+        }
+    }
+    return true;
+}
+
+static bool is_untouched(const run *r, uint32_t page, size_t n_bytes) {
+    unsigned char *bytes = mem_zalloc(n_bytes, 1);
+    rig_get(r->rig, bytes, (char *)r->rig->batch.pool + page * r->c->shape.page_bytes, n_bytes);
+    bool untouched = bytes[0] == CHECK_POISON && !memcmp(bytes, bytes + 1, n_bytes - 1);
+    free(bytes);
+    return untouched;
+}
+
+static bool judge_pool(const run *r, errmsg *err) {
+    const op_shape *shape = &r->c->shape;
+    bool recurrent = r->problem->recurrent;
+    if (!is_untouched(r, 0, shape->page_bytes)) return err_set(err, "wrote to a page that no list names");
+    for (int i = 0; i < CHECK_SEQS * (recurrent ? CHECK_STATE_SLOTS : 1) * r->n_list_pages; i++) {
+        size_t start = recurrent ? i % r->n_list_pages * shape->page_bytes : 0;
+        size_t end =
+            CHECK_LAYER * (recurrent ? op_state_layer_bytes(&shape->gdn) : op_kv_layer_bytes(&shape->attention));
+        if (start < end && !is_untouched(r, r->pages[i], MIN(end - start, shape->page_bytes)))
+            return err_set(err, "wrote to another layer's part of a page");
+    }
+    return true;
+}
+
+static void lay_out_pool(run *r) {
+    const op_shape *shape = &r->c->shape;
+    r->n_list_pages = r->problem->recurrent ? check_state_pages(shape) : check_kv_pages(shape);
+    int n_pages = CHECK_SEQS * (r->problem->recurrent ? CHECK_STATE_SLOTS : 1) * r->n_list_pages;
+    r->pages = mem_zalloc(n_pages, sizeof *r->pages);
+    for (int i = 0; i < n_pages; i++) {
+        int other = r->plan->hostile ? below(r, i + 1) : i;
+        r->pages[i] = r->pages[other];
+        r->pages[other] = 1 + i;
+    }
+    rig_put(r->rig, r->rig->batch.pages, r->pages, n_pages * sizeof *r->pages);
+    if (r->rig == &r->c->subject)
+        rig_fill(r->rig, r->rig->batch.pool, r->plan->hostile ? CHECK_POISON : 0, (1 + n_pages) * shape->page_bytes);
+}
+
+static bool run_plan(checker *c, rig *rig, const problem *p, const plan *plan, errmsg *err) {
+    size_t max_rows = c->shape.max_rows;
+    run r = {.c = c,
+             .rig = rig,
+             .problem = p,
+             .plan = plan,
+             .row_seq = mem_zalloc(max_rows, sizeof *r.row_seq),
+             .x = mem_zalloc(max_rows * p->x_width, sizeof *r.x),
+             .y = mem_zalloc(max_rows * p->y_width, sizeof *r.y)};
+    for (int i = 0; i < CHECK_SEQS; i++) r.slot[i] = OP_NONE;
+    lay_out_pool(&r);
+    bool ok = true;
+    while (ok && plan_step(&r)) {
+        launch(&r);
+        ok = judge_step(&r, err);
+    }
+    ok = ok && (!plan->hostile || judge_pool(&r, err));
+    free(r.pages);
+    free(r.row_seq);
+    free(r.x);
+    free(r.y);
+    return ok || err_prefix(err, "%s", plan->name);
+}
+
+static bool solve(checker *c, problem *p, int longest, errmsg *err) {
+    const int lengths[CHECK_SEQS] = {longest, OP_PAGE_TOKENS + 1, p->recurrent ? 5 : 2 * OP_PAGE_TOKENS, 2};
+    for (int i = 0; i < CHECK_SEQS; i++) {
+        size_t n = p->lengths[i] = MIN(lengths[i], c->shape.max_positions);
+        p->x[i] = check_random(c, c->subject.info.act_type, n * p->x_width, 0, 2);
+        p->expected[i] = mem_zalloc(n * p->y_width, sizeof(float));
+    }
+    bool ok = run_plan(c, &c->reference, p, &plain, err) && run_plan(c, &c->subject, p, &plain, err);
+    for (size_t i = 0; ok && i < COUNT_OF(hostile_plans); i++) ok = run_plan(c, &c->subject, p, &hostile_plans[i], err);
+    for (int i = 0; i < CHECK_SEQS; i++) {
+        free(p->x[i]);
+        free(p->expected[i]);
+    }
+    return ok;
+}
+
+/* Takes the values. */
+static void set_vector(checker *c, int index, float *values, int n) {
+    rig_put_floats(&c->subject, c->subject.vectors[index], OP_F32, values, n);
+    rig_put_floats(&c->reference, c->reference.vectors[index], OP_F32, values, n);
+    free(values);
+}
+
+static void set_random_vector(checker *c, int index, int n, float centre, float spread) {
+    set_vector(c, index, check_random(c, OP_F32, n, centre, spread), n);
+}
+
+bool check_attention(checker *c, errmsg *err) {
+    const op_attention_shape *a = &c->shape.attention;
+    set_random_vector(c, 0, a->head_dim, 1.2f, 0.5f);
+    set_random_vector(c, 1, a->head_dim, 1.2f, 0.5f);
+    float *inv_freq = mem_zalloc(a->head_dim, sizeof *inv_freq);
+    for (int i = 0; i < a->rope_dim / 2; i++) inv_freq[i] = powf(1e4f, -2.0f * (float)i / (float)a->rope_dim);
+    set_vector(c, 2, inv_freq, a->rope_dim / 2);
+
+    /* Even in FP32, a key that lies between two 16-bit values may round the other way than in the reference. */
+    bool fine_kv = c->subject.info.kv_type == OP_F16;
+    problem p = {.norms = true,
+                 .x_width = op_attention_width(a),
+                 .y_width = a->n_heads * a->head_dim,
+                 .tolerance = fine_kv ? check_tolerance(c, 3e-3f, 8e-2f) : 8e-2f};
+    if (!solve(c, &p, c->shape.max_positions, err)) return false;
+    p.norms = false;
+    return solve(c, &p, OP_PAGE_TOKENS - 1, err) || err_prefix(err, "with no q and k norms");
+}
+
+bool check_gdn(checker *c, errmsg *err) {
+    const op_gdn_shape *g = &c->shape.gdn;
+    if (!g->v_heads) return true;
+    set_random_vector(c, 0, OP_CONV_TAPS * op_conv_channels(g), 0, 0.7f);
+    set_random_vector(c, 1, g->v_heads, -0.21f, 0.2f);
+    set_random_vector(c, 2, g->v_heads, -1, 2);
+    set_random_vector(c, 3, g->v_dim, 1, 0.5f);
+    problem p = {.recurrent = true,
+                 .x_width = op_gdn_width(g),
+                 .y_width = g->v_heads * g->v_dim,
+                 .tolerance = check_tolerance(c, 2e-4f, 8e-2f)};
+    return solve(c, &p, RECURRENT_POSITIONS, err);
+}

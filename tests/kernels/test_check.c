@@ -1,0 +1,88 @@
+/* The conformance check passes the reference, and catches the reference with one fault planted in it. */
+#include "kernels/check/check.h"
+#include "kernels/host.h"
+#include "tests/kernels/shapes.h"
+#include "tests/test.h"
+
+#include <math.h>
+#include <string.h>
+
+static bool run_check(const op_backend *backend, const char *only, errmsg *err) {
+    op_shape shape = tiny_hybrid_shape();
+    return op_check(backend, &(op_options){0}, &shape, &(op_check_config){1, only, 100}, err);
+}
+
+static void assert_caught(const op_backend *backend, const char *operation, const char *words) {
+    errmsg err = {""};
+    assert_false(run_check(backend, operation, &err));
+    if (strstr(err.text, operation) != err.text || !strstr(err.text, words)) fail_msg("%s", err.text);
+}
+
+TEST(the_reference_passes) {
+    errmsg err;
+    if (!run_check(op_backend_reference(), NULL, &err)) fail_msg("%s", err.text);
+    assert_caught(op_backend_reference(), "softmax", "no such operation");
+}
+
+static void matmul_that_depends_on_the_batch(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
+    op_backend_reference()->matmul(dev, y, x, w, n_rows);
+    if (n_rows == 3) *(float *)y = nextafterf(*(float *)y, INFINITY);
+}
+
+static void attention_that_reads_unused_memory(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer,
+                                               const op_batch *batch) {
+    op_backend_reference()->attention(dev, y, qkv, layer, batch);
+    *(float *)y += 0 * *(const float *)batch->pool;
+}
+
+static void attention_that_writes_for_padding(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer,
+                                              const op_batch *batch) {
+    op_backend_reference()->attention(dev, y, qkv, layer, batch);
+    if (batch->row_seq[batch->n_rows - 1] == OP_NONE) *(float *)batch->pool = 1;
+}
+
+static void attention_without_norms(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer,
+                                    const op_batch *batch) {
+    op_backend_reference()->attention(dev, y, qkv, &(op_attention_layer){layer->index, NULL, NULL, layer->inv_freq},
+                                      batch);
+}
+
+static void gdn_that_saves_only_at_the_end(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer,
+                                           const op_batch *batch) {
+    op_seq *seq = (op_seq *)batch->seqs;
+    for (int i = 0; i < seq->n_saves; i++) seq->saves[i].n_rows = seq->n_rows;
+    op_backend_reference()->gdn(dev, y, x, layer, batch);
+}
+
+static void sample_without_top_p(op_device *dev, const float *logits, const op_batch *batch) {
+    for (int i = 0; i < batch->n_samples; i++) ((op_sample *)batch->samples)[i].top_p = 1;
+    op_backend_reference()->sample(dev, logits, batch);
+}
+
+static bool wait_on_a_lost_device(op_device *dev, errmsg *err) {
+    (void)dev;
+    return err_set(err, "the device is lost");
+}
+
+#define ASSERT_CAUGHT(member, fault, operation, words)                                                                 \
+    do {                                                                                                               \
+        op_backend faulty = *op_backend_reference();                                                                   \
+        faulty.member = fault;                                                                                         \
+        assert_caught(&faulty, operation, words);                                                                      \
+    } while (0)
+
+TEST(planted_faults_are_caught) {
+    ASSERT_CAUGHT(matmul, matmul_that_depends_on_the_batch, "matmul", "of 3");
+    ASSERT_CAUGHT(attention, attention_that_reads_unused_memory, "attention", "nan");
+    ASSERT_CAUGHT(attention, attention_that_writes_for_padding, "attention", "wrote to a page");
+    ASSERT_CAUGHT(attention, attention_without_norms, "attention", "the reference has");
+    ASSERT_CAUGHT(gdn, gdn_that_saves_only_at_the_end, "gdn", "changed");
+    ASSERT_CAUGHT(sample, sample_without_top_p, "sample", "token");
+    ASSERT_CAUGHT(wait, wait_on_a_lost_device, "embed", "the device is lost");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(the_reference_passes),
+                                       cmocka_unit_test(planted_faults_are_caught)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
