@@ -5,6 +5,7 @@
 #include <sys/param.h> /* MIN, MAX */
 #include <time.h>
 
+#define UNUSED __attribute__((unused))
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 #define DIV_UP(a, b) (((a) + (b)-1) / (b))
 #define ROUND_UP(a, b) (DIV_UP(a, b) * (b))

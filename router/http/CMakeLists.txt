@@ -1,0 +1,16 @@
+pkg_check_modules(llhttp QUIET IMPORTED_TARGET libllhttp)
+if(llhttp_FOUND)
+  set(llhttp_target PkgConfig::llhttp)
+elseif(EXISTS /usr/share/llhttp/llhttp.c)
+  # Debian 12 ships llhttp only as generated sources, in node-llhttp.
+  add_library(llhttp STATIC /usr/share/llhttp/api.c /usr/share/llhttp/http.c /usr/share/llhttp/llhttp.c)
+  target_include_directories(llhttp SYSTEM PUBLIC /usr/share/include/llhttp)
+  target_compile_options(llhttp PRIVATE -w)
+  set_target_properties(llhttp PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  set(llhttp_target llhttp)
+else()
+  message(FATAL_ERROR "llhttp is missing: install libllhttp-dev, or node-llhttp where that does not exist")
+endif()
+
+add_library(http STATIC conn.c exchange.c h1.c h2.c server.c)
+target_link_libraries(http PUBLIC common PkgConfig::event PRIVATE ${llhttp_target} PkgConfig::jansson PkgConfig::nghttp2)

@@ -1,0 +1,180 @@
+/* HTTP/2 over nghttp2. Each stream has an exchange, which lives until nghttp2 closes the stream. */
+#include "router/http/internal.h"
+
+#include <nghttp2/nghttp2.h>
+#include <stdio.h>
+#include <string.h>
+
+enum {
+    /* Bodies are consumed as they arrive and have limits of their own, so wide windows cost no memory. */
+    STREAM_WINDOW_BYTES = 16 * MIB,
+    CONNECTION_WINDOW_BYTES = 64 * MIB,
+    FRAME_HEADER_BYTES = 9,
+};
+
+typedef struct {
+    nghttp2_session *ng;
+    bool said_goaway;
+} h2_session;
+
+static nghttp2_session *ng_of(const conn *c) { return ((h2_session *)c->session)->ng; }
+
+static nghttp2_nv pair(const char *name, const char *value) {
+    return (nghttp2_nv){(uint8_t *)name, (uint8_t *)value, strlen(name), strlen(value), NGHTTP2_NV_FLAG_NONE};
+}
+
+static int on_begin_headers(nghttp2_session *ng, const nghttp2_frame *frame, void *context) {
+    if (frame->headers.cat != NGHTTP2_HCAT_REQUEST) return 0;
+    const http_server *server = ((conn *)context)->server;
+    /* Even a refusal holds a stream open, so with no room at all the stream is reset. */
+    if (server->receiving_bytes > 2 * server->config.max_receiving_bytes) return NGHTTP2_ERR_TEMPORAL_CALLBACK_FAILURE;
+    exchange *x = exchange_new(context);
+    x->stream_id = frame->hd.stream_id;
+    nghttp2_session_set_stream_user_data(ng, x->stream_id, x);
+    return 0;
+}
+
+/* nghttp2 has checked both strings, and ends each with a NUL. */
+static int on_header(nghttp2_session *ng, const nghttp2_frame *frame, const uint8_t *name, size_t name_len,
+                     const uint8_t *value, size_t value_len, uint8_t flags UNUSED, void *context UNUSED) {
+    exchange *x = nghttp2_session_get_stream_user_data(ng, frame->hd.stream_id);
+    if (!x) return 0;
+    if (!strcmp((const char *)name, ":method")) {
+        exchange_add_head(x, &x->method, value, value_len);
+    } else if (!strcmp((const char *)name, ":path")) {
+        exchange_add_head(x, &x->target, value, value_len);
+    } else {
+        bool is_host = !strcmp((const char *)name, ":authority");
+        exchange_add_head(x, &x->fields, is_host ? (const void *)"host" : name, is_host ? sizeof "host" : name_len + 1);
+        exchange_add_head(x, &x->fields, value, value_len + 1);
+    }
+    return 0;
+}
+
+/* The rest of a refused body is read and dropped until its deadline: some clients lose the answer to a reset. */
+static int on_data(nghttp2_session *ng, uint8_t flags UNUSED, int32_t stream_id, const uint8_t *data, size_t n,
+                   void *context UNUSED) {
+    exchange *x = nghttp2_session_get_stream_user_data(ng, stream_id);
+    if (x) exchange_add_body(x, data, n);
+    return 0;
+}
+
+static int on_frame(nghttp2_session *ng, const nghttp2_frame *frame, void *context UNUSED) {
+    if (frame->hd.type != NGHTTP2_HEADERS && frame->hd.type != NGHTTP2_DATA) return 0;
+    exchange *x = nghttp2_session_get_stream_user_data(ng, frame->hd.stream_id);
+    if (!x) return 0;
+    bool expects_continue = exchange_end_head(x);
+    if (frame->hd.flags & NGHTTP2_FLAG_END_STREAM) {
+        exchange_end_body(x);
+    } else if (expects_continue) {
+        nghttp2_nv status = pair(":status", "100");
+        nghttp2_submit_headers(ng, NGHTTP2_FLAG_NONE, x->stream_id, NULL, &status, 1, NULL);
+    }
+    return 0;
+}
+
+static int on_stream_close(nghttp2_session *ng, int32_t stream_id, uint32_t error UNUSED, void *context UNUSED) {
+    exchange *x = nghttp2_session_get_stream_user_data(ng, stream_id);
+    if (x) exchange_free(x);
+    return 0;
+}
+
+static void h2_open(conn *c) {
+    const http_config *config = &c->server->config;
+    nghttp2_session_callbacks *callbacks;
+    nghttp2_option *options;
+    CHECK(!nghttp2_session_callbacks_new(&callbacks) && !nghttp2_option_new(&options));
+    nghttp2_session_callbacks_set_on_begin_headers_callback(callbacks, on_begin_headers);
+    nghttp2_session_callbacks_set_on_header_callback(callbacks, on_header);
+    nghttp2_session_callbacks_set_on_data_chunk_recv_callback(callbacks, on_data);
+    nghttp2_session_callbacks_set_on_frame_recv_callback(callbacks, on_frame);
+    nghttp2_session_callbacks_set_on_stream_close_callback(callbacks, on_stream_close);
+    nghttp2_option_set_no_closed_streams(options, 1);
+    /* A gateway may cancel all its streams at once, which the default allowance takes for a flood. */
+    nghttp2_option_set_stream_reset_rate_limit(options, 2 * (uint64_t)config->max_streams + 1000, 1000);
+    h2_session *s = c->session = mem_zalloc(1, sizeof *s);
+    CHECK(!nghttp2_session_server_new2(&s->ng, callbacks, c, options));
+    nghttp2_session_callbacks_del(callbacks);
+    nghttp2_option_del(options);
+
+    const nghttp2_settings_entry settings[] = {
+        {NGHTTP2_SETTINGS_MAX_CONCURRENT_STREAMS, (uint32_t)config->max_streams},
+        {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, STREAM_WINDOW_BYTES},
+    };
+    nghttp2_submit_settings(s->ng, NGHTTP2_FLAG_NONE, settings, COUNT_OF(settings));
+    nghttp2_session_set_local_window_size(s->ng, NGHTTP2_FLAG_NONE, 0, CONNECTION_WINDOW_BYTES);
+}
+
+static void h2_close(conn *c) {
+    nghttp2_session_del(ng_of(c));
+    free(c->session);
+}
+
+static void pass_frames(conn *c) {
+    while (c->out.len < CONN_OUTPUT_BYTES) {
+        const uint8_t *frame;
+        ssize_t n = nghttp2_session_mem_send(ng_of(c), &frame);
+        if (n < 0) conn_finish(c);
+        if (n <= 0) return;
+        buf_add(&c->out, frame, (size_t)n);
+    }
+}
+
+static size_t h2_receive(conn *c, const char *data, size_t n) {
+    /* Most frames call for a reply. A client that does not read those is not read either. */
+    if (c->out.len >= CONN_OUTPUT_BYTES &&
+        nghttp2_session_get_outbound_queue_size(ng_of(c)) > (size_t)c->server->config.max_streams)
+        return 0;
+    if (nghttp2_session_mem_recv(ng_of(c), (const uint8_t *)data, n) < 0) conn_finish(c);
+    return n;
+}
+
+static void h2_produce(conn *c) {
+    h2_session *s = c->session;
+    if (c->draining && !s->said_goaway) {
+        int32_t last_id = nghttp2_session_get_last_proc_stream_id(s->ng);
+        nghttp2_submit_goaway(s->ng, NGHTTP2_FLAG_NONE, last_id, NGHTTP2_NO_ERROR, NULL, 0);
+        s->said_goaway = true;
+    }
+    pass_frames(c);
+    if (!nghttp2_session_want_read(s->ng) && !nghttp2_session_want_write(s->ng)) conn_finish(c);
+}
+
+static ssize_t read_answer(nghttp2_session *ng UNUSED, int32_t stream_id UNUSED, uint8_t *to, size_t room,
+                           uint32_t *flags, nghttp2_data_source *source, void *context UNUSED) {
+    exchange *x = source->ptr;
+    size_t n = MIN(room, exchange_waiting(x));
+    if (n) memcpy(to, exchange_take(x, n, FRAME_HEADER_BYTES), n);
+    if (x->state == EXCHANGE_ENDED && !exchange_waiting(x))
+        *flags |= NGHTTP2_DATA_FLAG_EOF;
+    else if (!n) /* The failure makes nghttp2 reset the stream with INTERNAL_ERROR. */
+        return x->state == EXCHANGE_ABORTED ? NGHTTP2_ERR_TEMPORAL_CALLBACK_FAILURE : NGHTTP2_ERR_DEFERRED;
+    return (ssize_t)n;
+}
+
+static void h2_begin(exchange *x, int status, const http_header *headers) {
+    char digits[16];
+    snprintf(digits, sizeof digits, "%d", status);
+    VEC(nghttp2_nv) pairs = {0};
+    vec_reserve(&pairs, 8);
+    vec_push(&pairs, pair(":status", digits));
+    for (; headers->name; headers++) vec_push(&pairs, pair(headers->name, headers->value));
+    nghttp2_data_provider body = {.source.ptr = x, .read_callback = read_answer};
+    nghttp2_submit_response(ng_of(x->conn), x->stream_id, pairs.at, pairs.n, &body);
+    free(pairs.at);
+}
+
+static void h2_resume(exchange *x) {
+    if (x->begun)
+        nghttp2_session_resume_data(ng_of(x->conn), x->stream_id);
+    else
+        nghttp2_submit_rst_stream(ng_of(x->conn), NGHTTP2_FLAG_NONE, x->stream_id, NGHTTP2_INTERNAL_ERROR);
+}
+
+static void h2_cancel(exchange *x) {
+    nghttp2_session *ng = ng_of(x->conn);
+    bool answered = nghttp2_session_get_stream_local_close(ng, x->stream_id) == 1;
+    nghttp2_submit_rst_stream(ng, NGHTTP2_FLAG_NONE, x->stream_id, answered ? NGHTTP2_NO_ERROR : NGHTTP2_CANCEL);
+}
+
+const protocol h2_protocol = {h2_open, h2_close, h2_receive, h2_produce, h2_begin, h2_resume, h2_cancel};

@@ -1,0 +1,145 @@
+/* What the files of the HTTP server share.
+ *
+ *   server.c    accepts, and ticks the deadlines
+ *   conn.c      moves one connection's bytes; the only file that reads or writes a socket
+ *   h1.c, h2.c  turn bytes into exchanges and back
+ *   exchange.c  one request and its answer: the limits, and the owner's calls
+ *
+ * The owner's calls only queue bytes and wake the connection. Nothing is freed and no callback runs until the
+ * connection's own events do it, so an owner may touch any request from inside any callback. */
+#pragma once
+
+#include "common/util.h"
+#include "router/http/http.h"
+
+#include <sys/queue.h>
+
+#define CONN_OUTPUT_BYTES (512 * KIB) /* A protocol stops filling a connection's output here. */
+
+typedef struct conn conn;
+typedef struct exchange exchange;
+TAILQ_HEAD(exchange_list, exchange);
+
+/* Finds output that has not moved for too long. Only the tick reads the clock for it. */
+typedef struct {
+    bool moved;
+    uint64_t since_ns;
+} stall;
+
+static inline bool stall_exceeds(stall *s, bool waiting, uint64_t now_ns, int limit_ms) {
+    if (s->moved || !waiting || !s->since_ns) *s = (stall){.since_ns = now_ns};
+    return now_ns - s->since_ns > (uint64_t)limit_ms * MS_NS;
+}
+
+struct http_server {
+    struct event_base *base;
+    http_config config;
+    http_handler *handler;
+    void *context;
+    int fd, port;
+    struct event *accept, *tick;
+    TAILQ_HEAD(, conn) conns;
+    int n_conns, n_surplus;
+    uint64_t receiving_bytes;
+    http_callback *idle; /* Set from the shutdown until it is called. */
+    void *idle_context;
+    time_t date_time;
+    char date[32];
+};
+
+typedef struct {
+    void (*open)(conn *c);
+    void (*close)(conn *c);
+    size_t (*receive)(conn *c, const char *data, size_t n); /* Returns how many it used; the rest come again. */
+    void (*produce)(conn *c);                               /* Fills c->out, and frees the exchanges that are over. */
+    void (*begin)(exchange *x, int status, const http_header *headers);
+    void (*resume)(exchange *x); /* x has more output, or its ending. */
+    void (*cancel)(exchange *x); /* Drops an exchange that has overrun a deadline. */
+} protocol;
+
+extern const protocol h1_protocol, h2_protocol;
+
+typedef enum {
+    CONN_OPEN,
+    CONN_FLUSHING,  /* Sends what is in `out`, and discards input. */
+    CONN_LINGERING, /* All is sent. Closing while input still comes would destroy it with a reset. */
+} conn_state;
+
+struct conn {
+    http_server *server;
+    TAILQ_ENTRY(conn) link;
+    int fd;
+    struct event *readable, *writable, *settle;
+    const protocol *protocol; /* NULL until the first bytes tell. */
+    void *session;            /* The protocol's own. */
+    conn_state state;
+    bool from_loopback;
+    bool surplus;  /* Past the connection limit: accepted only to be told so. */
+    bool draining; /* Closes once its exchanges are over. */
+    bool broken;   /* Ends with a reset, for a client that would take a clean close for a whole answer. */
+    bool input_ended, woken, settling, reading;
+    buf in, out;
+    uint64_t sent_bytes; /* Ever taken by the kernel. */
+    size_t held_bytes;   /* Of output that is still in the exchanges. */
+    struct exchange_list exchanges;
+    struct exchange_list writers; /* The exchanges that are owed a `drained`. */
+    uint64_t since_ns;            /* When it opened, last had an exchange, or began to linger. */
+    stall output, traffic;
+};
+
+typedef enum {
+    EXCHANGE_HEADERS,
+    EXCHANGE_BODY,
+    EXCHANGE_LENT,
+    EXCHANGE_ENDED,   /* The answer is whole, and only waits to be sent. */
+    EXCHANGE_ABORTED, /* As ended, but the transport is to break after it. */
+    EXCHANGE_GONE,
+} exchange_state;
+
+struct exchange {
+    http_request request; /* First, so that a request's address is its exchange's. */
+    conn *conn;
+    TAILQ_ENTRY(exchange) link, writer_link;
+    exchange_state state;
+    int32_t stream_id;
+    buf method, target;
+    buf fields;           /* name NUL value NUL ... */
+    size_t charged_bytes; /* Its part of the server's receiving_bytes. */
+    uint64_t deadline_ns; /* For the client's next bytes; 0 once the request is complete. */
+    bool begun, streamed, bodiless, is_writer;
+    buf out;
+    size_t out_taken;
+    size_t passed_bytes; /* Moved to the connection since it last had none of this exchange's. */
+    uint64_t passed_end; /* The connection's sent_bytes once they have all gone. */
+    stall output;
+    http_callback *gone, *drained;
+    void *context;
+};
+
+void server_forget(http_server *server, conn *c);
+const char *server_date(http_server *server);
+
+conn *conn_new(http_server *server, int fd, bool from_loopback, bool surplus);
+void conn_free(conn *c);
+void conn_wake(conn *c);   /* Has it produce and send at the end of this turn. */
+void conn_finish(conn *c); /* Has it send what is in `out`, and close. */
+void conn_tick(conn *c, uint64_t now_ns);
+
+/* Receiving. A step that breaks a limit answers the exchange, and later steps then do nothing. */
+exchange *exchange_new(conn *c);
+void exchange_add_head(exchange *x, buf *part, const void *data, size_t n); /* To its method, target or fields. */
+bool exchange_end_head(exchange *x); /* True if the client waits for a 100 Continue. */
+void exchange_add_body(exchange *x, const void *data, size_t n);
+void exchange_end_body(exchange *x); /* Calls the handler. */
+void exchange_refuse(exchange *x, int status, const char *code, const char *format, ...)
+    __attribute__((format(printf, 4, 5)));
+
+/* Sending. exchange_take gives the next n of the waiting bytes, which are valid until the next write. They are about
+ * to be added to the connection's output, after `framing` others. */
+static inline size_t exchange_waiting(const exchange *x) { return x->out.len - x->out_taken; }
+const char *exchange_take(exchange *x, size_t n, size_t framing);
+void exchange_report_drained(conn *c);
+
+void exchange_tick(exchange *x, uint64_t now_ns);
+void exchange_abandon(exchange *x); /* Tells the owner, if it has one, that it is gone. */
+void exchange_free(exchange *x);    /* Abandons it first. */

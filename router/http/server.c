@@ -1,0 +1,206 @@
+/* The listening socket, the set of connections and the tick that enforces their deadlines. */
+#include "common/log.h"
+#include "router/http/internal.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum {
+    BACKLOG = 16384,         /* The kernel lowers it to net.core.somaxconn. */
+    MAX_SURPLUS = 128,       /* Connections being refused at once. Further ones wait in the backlog. */
+    OTHER_DESCRIPTORS = 128, /* Left for the rest of the process. */
+    ACCEPTS_PER_TURN = 256,
+    MAX_TICK_MS = 250,
+};
+
+http_config http_defaults(void) {
+    return (http_config){
+        .host = "127.0.0.1",
+        .port = 8000,
+        .max_body_bytes = 32 * MIB,
+        .max_receiving_bytes = 512 * MIB,
+        .max_header_bytes = 32 * KIB,
+        .max_connections = 16384,
+        .max_streams = 4096,
+        .receive_timeout_ms = 60000,
+        .send_timeout_ms = 60000,
+        .idle_timeout_ms = 620000, /* Longer than clients (300 s) and load balancers (600 s) keep theirs. */
+    };
+}
+
+static bool is_loopback(const struct sockaddr_storage *peer) {
+    if (peer->ss_family == AF_INET) return ntohl(((const struct sockaddr_in *)peer)->sin_addr.s_addr) >> 24 == 127;
+    const struct in6_addr *address = &((const struct sockaddr_in6 *)peer)->sin6_addr;
+    return IN6_IS_ADDR_LOOPBACK(address) || (IN6_IS_ADDR_V4MAPPED(address) && address->s6_addr[12] == 127);
+}
+
+/* Returns false when no more can be accepted for now. */
+static bool accept_one(http_server *server) {
+    bool surplus = server->n_conns - server->n_surplus >= server->config.max_connections;
+    if (surplus && server->n_surplus >= MAX_SURPLUS) {
+        event_del(server->accept);
+        return false;
+    }
+    struct sockaddr_storage peer = {0};
+    socklen_t size = sizeof peer;
+    int fd = accept4(server->fd, (struct sockaddr *)&peer, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0) {
+        /* Without descriptors or memory the socket stays readable, so watching it would spin. */
+        if (errno != EAGAIN && errno != ECONNABORTED && errno != EINTR) event_del(server->accept);
+        return false;
+    }
+    conn *c = conn_new(server, fd, is_loopback(&peer), surplus);
+    TAILQ_INSERT_TAIL(&server->conns, c, link);
+    server->n_conns++;
+    server->n_surplus += surplus;
+    return true;
+}
+
+static void on_accept(int fd UNUSED, short what UNUSED, void *server) {
+    for (int i = 0; i < ACCEPTS_PER_TURN && accept_one(server); i++) continue;
+}
+
+static void resume_accepting(http_server *server) {
+    if (server->fd >= 0) event_add(server->accept, NULL);
+}
+
+static void stop_listening(http_server *server) {
+    if (server->accept) event_del(server->accept);
+    if (server->fd >= 0) close(server->fd);
+    server->fd = -1;
+}
+
+static void on_tick(int fd UNUSED, short what UNUSED, void *context) {
+    http_server *server = context;
+    if (server->idle && !server->n_conns) {
+        http_callback *idle = server->idle;
+        server->idle = NULL;
+        idle(server->idle_context); /* May free the server. */
+        return;
+    }
+    resume_accepting(server);
+    uint64_t now_ns = clock_ns();
+    for (conn *c = TAILQ_FIRST(&server->conns), *next; c; c = next) {
+        next = TAILQ_NEXT(c, link);
+        conn_tick(c, now_ns);
+    }
+}
+
+void server_forget(http_server *server, conn *c) {
+    TAILQ_REMOVE(&server->conns, c, link);
+    server->n_conns--;
+    server->n_surplus -= c->surplus;
+    resume_accepting(server);
+    if (server->idle && !server->n_conns) event_active(server->tick, EV_TIMEOUT, 0);
+}
+
+const char *server_date(http_server *server) {
+    time_t now = time(NULL);
+    if (now != server->date_time) {
+        struct tm utc;
+        strftime(server->date, sizeof server->date, "%a, %d %b %Y %H:%M:%S GMT", gmtime_r(&now, &utc));
+        server->date_time = now;
+    }
+    return server->date;
+}
+
+static void claim_descriptors(http_config *config) {
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    if (!setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max})) limit.rlim_cur = limit.rlim_max;
+    rlim_t usable = limit.rlim_cur - MIN(limit.rlim_cur / 2, MAX_SURPLUS + OTHER_DESCRIPTORS);
+    if (usable >= (rlim_t)config->max_connections) return;
+    config->max_connections = (int)usable;
+    log_warn("the limit on open files (ulimit -n) allows only %d connections", config->max_connections);
+}
+
+static void set_option(int fd, int level, int name, int value) { setsockopt(fd, level, name, &value, sizeof value); }
+
+static bool listen_at(http_server *server, const struct addrinfo *address) {
+    int fd = server->fd = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0) return false;
+    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (address->ai_family == AF_INET6) set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    /* Accepted sockets inherit the rest. Probes find a host that vanished while its request was silent, and a short
+     * queue in the kernel lets the owner notice a slow reader early. */
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 60);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 10);
+    set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, CONN_OUTPUT_BYTES);
+    struct sockaddr_in6 bound = {0}; /* Both families keep the port at the same offset. */
+    socklen_t size = sizeof bound;
+    if (bind(fd, address->ai_addr, address->ai_addrlen) || listen(fd, BACKLOG) ||
+        getsockname(fd, (struct sockaddr *)&bound, &size))
+        return false;
+    server->port = ntohs(bound.sin6_port);
+    return true;
+}
+
+static bool start_listening(http_server *server, errmsg *err) {
+    const http_config *config = &server->config;
+    char port[16];
+    snprintf(port, sizeof port, "%d", config->port);
+    struct addrinfo *addresses;
+    int code = getaddrinfo(config->host, port, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &addresses);
+    if (code) return err_set(err, "cannot listen on '%s': %s", config->host, gai_strerror(code));
+    /* Of a name with both families, such as localhost, every client tries the IPv4 address. */
+    const struct addrinfo *ipv4 = addresses;
+    while (ipv4 && ipv4->ai_family != AF_INET) ipv4 = ipv4->ai_next;
+    bool ok = listen_at(server, ipv4 ? ipv4 : addresses) ||
+              err_set(err, "cannot listen on %s port %d: %s", config->host, config->port, strerror(errno));
+    freeaddrinfo(addresses);
+    return ok;
+}
+
+http_server *http_server_new(struct event_base *base, const http_config *config, http_handler *handler, void *context,
+                             errmsg *err) {
+    http_server *server = mem_zalloc(1, sizeof *server);
+    *server = (http_server){.base = base, .config = *config, .handler = handler, .context = context, .fd = -1};
+    TAILQ_INIT(&server->conns);
+    claim_descriptors(&server->config);
+    if (!start_listening(server, err)) {
+        http_server_free(server);
+        return NULL;
+    }
+    server->accept = event_new(base, server->fd, EV_READ | EV_PERSIST, on_accept, server);
+    server->tick = event_new(base, -1, EV_PERSIST, on_tick, server);
+    CHECK(server->accept && server->tick);
+    int shortest_ms = MIN(config->idle_timeout_ms, MIN(config->receive_timeout_ms, config->send_timeout_ms));
+    event_add(server->tick, &(struct timeval){.tv_usec = 1000 * MIN(shortest_ms / 4 + 1, MAX_TICK_MS)});
+    resume_accepting(server);
+    return server;
+}
+
+void http_server_free(http_server *server) {
+    if (!server) return;
+    stop_listening(server);
+    while (server->n_conns) conn_free(TAILQ_FIRST(&server->conns));
+    if (server->accept) event_free(server->accept);
+    if (server->tick) event_free(server->tick);
+    free(server);
+}
+
+int http_server_port(const http_server *server) { return server->port; }
+
+int http_server_connections(const http_server *server) { return server->n_conns; }
+
+void http_server_shutdown(http_server *server, http_callback *idle, void *context) {
+    /* Closing the listener resets the connections in its backlog, whose requests are already on their way. */
+    for (int i = 0; server->fd >= 0 && i < BACKLOG && accept_one(server); i++) continue;
+    stop_listening(server);
+    server->idle = idle;
+    server->idle_context = context;
+    conn *c;
+    TAILQ_FOREACH(c, &server->conns, link) {
+        c->draining = true;
+        conn_wake(c);
+    }
+    event_active(server->tick, EV_TIMEOUT, 0);
+}
