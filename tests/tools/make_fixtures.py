@@ -1,0 +1,169 @@
+"""Makes the tiny checkpoints in tests/fixtures, and records what transformers computes for a model in FP32.
+
+    python tests/tools/make_fixtures.py                       # everything that is committed
+    python tests/tools/make_fixtures.py Qwen/Qwen3.5-0.8B OUT # one reference, for a hub id or a folder
+
+A reference is a safetensors file, with `version` (and for a hub model `model` and `revision`) in its metadata:
+
+    prompt     I32 [p]
+    greedy     I32 [64]            the greedy continuation, with end-of-sequence tokens ignored
+    margin     F32 [64]            the best logit less the second best, at each greedy step
+    positions  I32 [n]             rows of prompt + greedy, rising
+    logits     F32 [n, vocabulary] the output of each of those rows
+    inv_freq   F32 [rope_dim / 2]
+"""
+
+import argparse
+import copy
+from pathlib import Path
+from typing import Any
+
+import tiny_models
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import save_file
+
+VERSION = "1"
+N_GREEDY = 64
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_CHAT = [
+    {"role": "system", "content": "You are a patient teacher who explains things in plain words."},
+    {
+        "role": "user",
+        "content": "My daughter (age 9) asked why a ship made of steel floats, while a steel nail sinks. "
+        "Explain it in three paragraphs, and suggest an experiment for the kitchen sink.",
+    },
+]
+TINY_CHAT = [
+    {"role": "system", "content": "You may reproduce and distribute copies of the Work."},
+    {
+        "role": "user",
+        "content": "Hello! What is a naïve café, 你好, and why does it float in 2 seas? Answer briefly. 🙂",
+    },
+]
+
+Model = Any  # A transformers causal language model.
+
+
+def load(folder: Path) -> Model:
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"] and not report["mismatched_keys"], report
+    return model.eval()
+
+
+def prompt_for(folder: Path, model: Model, chat: list[dict[str, str]]) -> list[int]:
+    """The chat where there is a tokenizer, else random ids."""
+    if not (folder / "tokenizer.json").exists():
+        ids: list[int] = random_ids(model, 70).tolist()
+        return ids
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+
+
+def random_ids(model: Model, n: int) -> torch.Tensor:
+    return torch.randint(model.config.vocab_size, (n,), generator=torch.Generator().manual_seed(0))
+
+
+def decode_greedily(model: Model, prompt: list[int]) -> list[int]:
+    tokens: list[int] = []
+    cache = None
+    for _ in range(N_GREEDY):
+        output = model(torch.tensor([tokens[-1:] or prompt]), cache=cache, use_cache=True)
+        cache = output.past_key_values
+        tokens.append(int(output.logits[0, -1].argmax()))
+    return tokens
+
+
+def reference(model: Model, prompt: list[int], n_positions: int) -> dict[str, torch.Tensor]:
+    greedy = decode_greedily(model, prompt)
+    logits = model(torch.tensor([prompt + greedy[:-1]]), use_cache=False).logits[0]
+    last_of_prompt = len(prompt) - 1
+    best = logits[last_of_prompt:].topk(2)
+    assert best.indices[:, 0].tolist() == greedy, "transformers' stepped and whole passes disagree"
+    in_prompt = torch.linspace(0, last_of_prompt, n_positions // 2)
+    in_reply = torch.linspace(last_of_prompt + 1, len(logits) - 1, n_positions // 2)
+    positions = torch.cat([in_prompt, in_reply]).round().int()
+    return {
+        "prompt": torch.tensor(prompt, dtype=torch.int32),
+        "greedy": torch.tensor(greedy, dtype=torch.int32),
+        "margin": best.values[:, 0] - best.values[:, 1],
+        "positions": positions,
+        "logits": logits[positions],
+        "inv_freq": model.model.rotary_emb.inv_freq,
+    }
+
+
+def save(path: Path, tensors: dict[str, torch.Tensor], origin: dict[str, str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, path, {"version": VERSION, "transformers": transformers.__version__, **origin})
+    distinct, margin = len(tensors["greedy"].unique()), tensors["margin"].min()
+    print(f"{path}: {len(tensors['prompt'])} prompt tokens, {distinct} distinct greedy, least margin {margin:.4f}")
+
+
+def far_context_effect(model: Model, silenced: str) -> float:
+    """How far the last logits move when tokens over 250 positions back change, with some weights set to zero."""
+    model = copy.deepcopy(model)
+    for name, weight in model.named_parameters():
+        if silenced in name:
+            weight.zero_()
+    ids = random_ids(model, 300).repeat(2, 1)
+    ids[1, :32] = (ids[1, :32] + 1) % model.config.vocab_size
+    logits = model(ids, use_cache=False).logits[:, -1]
+    return float((logits[0] - logits[1]).abs().max())
+
+
+def write_tiny_reference(folder: Path) -> None:
+    """Also checks that the random weights make a model in which mistakes show."""
+    model = load(folder)
+    tensors = reference(model, prompt_for(folder, model, TINY_CHAT), 16)
+    save(folder / "reference.safetensors", tensors, {})
+    assert len(tensors["greedy"].unique()) > N_GREEDY // 2, "greedy output loops; choose another seed"
+    assert tensors["margin"].min() > 0.015, "a near tie; choose another seed"
+    assert far_context_effect(model, "linear_attn.out_proj") > 0.1, "attention carries no far context"
+    if model.config.model_type == "qwen3_5_text":
+        assert far_context_effect(model, "self_attn.o_proj") > 0.1, "the recurrent state carries no far context"
+
+
+def write_real_reference(name: str, path: Path) -> None:
+    folder, origin = Path(name), {}
+    if not folder.is_dir():
+        folder = Path(
+            snapshot_download(name, allow_patterns=["*.safetensors", "*.json", "*.jinja"], ignore_patterns="*/*")
+        )
+        origin = {"model": name, "revision": folder.name}
+    model = load(folder)
+    save(path, reference(model, prompt_for(folder, model, REAL_CHAT), 6), origin)
+
+
+def write_all() -> None:
+    hybrid, qwen3, llama = folders = [FIXTURES / f"tiny-{name}" for name in ("hybrid", "qwen3", "llama")]
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+    tiny_models.write_hybrid(hybrid, seed=1)
+    tiny_models.write_attention_only(qwen3, tiny_models.QWEN3, seed=1)
+    tiny_models.write_attention_only(llama, tiny_models.LLAMA, seed=1)
+    for folder in folders:
+        write_tiny_reference(folder)
+    write_real_reference(REAL_MODEL, FIXTURES / "smollm2" / "reference.safetensors")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", help="a hub id or a folder")
+    parser.add_argument("output", nargs="?", type=Path, help="the safetensors file to write")
+    args = parser.parse_args()
+    if args.model and not args.output:
+        parser.error("a model needs an output path")
+    with torch.no_grad():
+        if args.model:
+            write_real_reference(args.model, args.output)
+        else:
+            write_all()
+
+
+if __name__ == "__main__":
+    main()
