@@ -41,7 +41,7 @@ typedef struct {
 typedef enum {
     TOKENIZE_OK,
     TOKENIZE_TOO_LONG, /* More than max_tokens. */
-    TOKENIZE_BAD_TEXT, /* Not UTF-8, or over 2 GiB. */
+    TOKENIZE_BAD_TEXT, /* Not UTF-8, or 1 GiB or more. */
 } tokenize_status;
 
 /* Appends the text's ids, in O(n log n) time for any text. On failure, ids keeps its earlier length. */
