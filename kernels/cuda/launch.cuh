@@ -63,6 +63,12 @@ template <int Lanes = WARP, typename T> static __device__ __forceinline__ T warp
     return x;
 }
 
+/* warp_sum, for a power of two of lanes that is known only at run time. */
+static __device__ __forceinline__ float group_sum(float x, int n_lanes) {
+    for (int distance = n_lanes / 2; distance; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
 /* ---- BF16, held as its bits. Rounding is to nearest even. ---- */
 
 typedef uint16_t bf16;
@@ -101,6 +107,14 @@ static __device__ __forceinline__ void store8(bf16 *to, const float8 &x) {
 static __device__ __forceinline__ void store8(float *to, const float8 &x) {
     reinterpret_cast<float4 *>(to)[0] = make_float4(x.v[0], x.v[1], x.v[2], x.v[3]);
     reinterpret_cast<float4 *>(to)[1] = make_float4(x.v[4], x.v[5], x.v[6], x.v[7]);
+}
+
+/* First to last. */
+static __device__ __forceinline__ float sum_of_squares(const float8 &x) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++) sum = fmaf(x.v[i], x.v[i], sum);
+    return sum;
 }
 
 static __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }

@@ -35,7 +35,7 @@ struct CUevent_st {
 
 namespace {
 
-constexpr size_t CARD_BYTES = 2 * GIB, DEFAULT_SHARED_BYTES = 48 * KIB, MAX_SHARED_BYTES = 99 * KIB;
+constexpr size_t CARD_BYTES = 2 * GIB, DEFAULT_SHARED_BYTES = 48 * KIB;
 
 /* Host threads may each use a device; they take turns on the one set of fibres. */
 std::recursive_mutex mutex;
@@ -84,6 +84,8 @@ bool within(dim3 size, dim3 most) {
 
 } // namespace
 
+size_t emu::max_shared_bytes = 99 * KIB;
+
 bool emu::on_device(const void *memory, size_t n_bytes) {
     lock held(mutex);
     const fenced_memory *found = allocation_at(memory);
@@ -103,7 +105,7 @@ cudaError_t emu::enqueue(cudaStream_t stream, std::function<void()> work) {
 
 cudaError_t emu::allow_shared(const void *kernel, int n_bytes) {
     lock held(mutex);
-    if ((size_t)n_bytes > MAX_SHARED_BYTES) return refuse(cudaErrorInvalidValue);
+    if ((size_t)n_bytes > max_shared_bytes) return refuse(cudaErrorInvalidValue);
     shared_limits[kernel] = n_bytes;
     return cudaSuccess;
 }
@@ -150,6 +152,16 @@ cudaError_t cudaGetDeviceCount(int *count) {
 }
 
 cudaError_t cudaSetDevice(int device) { return device ? refuse(cudaErrorInvalidDevice) : cudaSuccess; }
+
+cudaError_t cudaGetDevice(int *device) {
+    *device = 0;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr, int device) {
+    *value = (int)emu::max_shared_bytes;
+    return cudaSetDevice(device);
+}
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     *properties = {"emulator", 8, 0, 4};

@@ -5,6 +5,8 @@
 
 namespace emu {
 
+extern size_t max_shared_bytes; /* For one block. A test may raise it, to take the paths of a larger card. */
+
 /* Whether the range lies within one device allocation. */
 bool on_device(const void *memory, size_t n_bytes);
 

@@ -1,0 +1,70 @@
+/* All of the back end's inline PTX, for sm_80 and up. The emulator supplies the same functions on the host.
+ *
+ * In the fragment layouts, a lane is 4 g + t, and a 32-bit word holds two BF16 values, the first in its low half. */
+#pragma once
+
+#include "kernels/cuda/launch.cuh"
+
+#ifndef __CUDACC__
+#include "tests/cuda/emulator/ptx.h"
+#else
+
+/* C [16, 8] += A [16, 16] B [16, 8], by the whole warp.
+ *   a.x = A[g][2t, 2t+1]   a.y = A[g+8][2t, 2t+1]   a.z = A[g][2t+8, 2t+9]   a.w = A[g+8][2t+8, 2t+9]
+ *   b0 = B[2t, 2t+1][g]    b1 = B[2t+8, 2t+9][g]
+ *   c[0], c[1] = C[g][2t, 2t+1]    c[2], c[3] = C[g+8][2t, 2t+1] */
+static __device__ __forceinline__ void ptx_mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+static __device__ __forceinline__ uint32_t ptx_shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* The whole warp loads four 8 x 8 matrices from shared memory. Lane 8 i + r points at row r of matrix i, and word i
+ * of the result is M_i[g][2t, 2t+1]. */
+static __device__ __forceinline__ uint4 ptx_ldmatrix(const uint4 *row) {
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(ptx_shared_address(row))
+                 : "memory");
+    return m;
+}
+
+/* The same, but word i is M_i[2t, 2t+1][g]. */
+static __device__ __forceinline__ uint4 ptx_ldmatrix_trans(const uint4 *row) {
+    uint4 m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(ptx_shared_address(row))
+                 : "memory");
+    return m;
+}
+
+/* Starts to copy 16 aligned bytes from global to shared memory; without `read`, it writes zeros instead. */
+static __device__ __forceinline__ void ptx_cp_async(void *to, const void *from, bool read = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(ptx_shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(read ? 16 : 0)
+                 : "memory");
+}
+
+/* Makes a group, which may be empty, of the copies that this thread has started since its last group. */
+static __device__ __forceinline__ void ptx_cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/* Waits for all but this thread's newest `Pending` groups. Other threads see the bytes after a barrier. */
+template <int Pending> static __device__ __forceinline__ void ptx_cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
+}
+
+/* 2^x within 2 ulp; exactly 1 at 0, and 0 below -126. */
+static __device__ __forceinline__ float ptx_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+#endif
