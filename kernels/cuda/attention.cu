@@ -1,0 +1,422 @@
+/* Paged attention in three launches: store_and_plan, attend and merge.
+ * attention_plan.cuh divides the work, and attention_tile.cuh holds the arithmetic and the layout of a page. */
+#include "kernels/cuda/launch.cuh"
+
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/attention_plan.cuh"
+#include "kernels/cuda/attention_tile.cuh"
+
+namespace {
+
+constexpr int STORE_THREADS = 256;
+constexpr int MAX_HEAD_DIM = 256;
+constexpr int STAGES = 3;      /* Pages in shared memory: one in use and two on their way. */
+constexpr int SM_WARPS = 8;    /* Of `attend`, whose registers at head_dim 256 leave room for no more. */
+constexpr int MAX_SMS = 192;   /* Bounds the scratch for totals. */
+constexpr int MERGE_WARPS = 4; /* In a block. */
+constexpr size_t MAX_SLOT_BYTES = 256 * MIB;
+
+struct attention_args {
+    op_attention_shape shape;
+    op_attention_layer layer;
+    op_batch batch;
+    attention_plan plan;
+    float eps, score_scale;
+    int width, query_stride; /* Elements from one row of qkv to the next, and from one query to the next. */
+    size_t page_bytes, layer_offset;
+    bf16 *y, *qkv;
+    float *slot_values;      /* [n_slots][head_dim] */
+    softmax_sums *slot_sums; /* [n_slots] */
+    float4 *totals;          /* [n_blocks][tile_queries * head_dim / 4]; NULL if they are in shared memory. */
+};
+
+__device__ __forceinline__ uint4 *head_page(const attention_args &a, int dim, uint32_t page_id, int kv_head) {
+    char *page = static_cast<char *>(a.batch.pool) + page_id * a.page_bytes;
+    return reinterpret_cast<uint4 *>(page + a.layer_offset) + kv_head * page_pieces(dim);
+}
+
+__device__ __forceinline__ bf16 *query_at(const attention_args &a, int row, int head) {
+    return a.qkv + (size_t)row * a.width + head * a.query_stride;
+}
+
+__device__ __forceinline__ bf16 *output_at(const attention_args &a, int row, int head) {
+    return a.y + ((size_t)row * a.shape.n_heads + head) * a.shape.head_dim;
+}
+
+/* ---- Norms, RoPE and the store ---- */
+
+union store_memory {
+    plan_tally tally;
+    struct {
+        __align__(16) float heads[STORE_THREADS * 8];
+        float sines[MAX_HEAD_DIM / 2], cosines[MAX_HEAD_DIM / 2];
+    } rope;
+};
+
+/* Turns the elements from `first` on, given the whole head in shared memory. */
+__device__ __forceinline__ void turn(float8 &x, const store_memory *memory, const float *head, int first, int half) {
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        int at = first + i, pair = at < half ? at : at - half;
+        if (pair >= half) continue;
+        float other = at < half ? -head[at + half] : head[pair];
+        x.v[i] = fmaf(x.v[i], memory->rope.cosines[pair], other * memory->rope.sines[pair]);
+    }
+}
+
+/* q = rope(norm(q)) in place; rope(norm(k)) and v go to the row's page. Each is rounded to BF16 once.
+ *
+ * Block (1 + row, y) takes a run of the row's q, k and v heads, and a thread takes 8 elements. Their squares are added
+ * first to last, and then across the head's lanes by group_sum. Block (0, 0) makes the plan meanwhile. */
+__global__ void __launch_bounds__(STORE_THREADS) store_and_plan(const __grid_constant__ attention_args a) {
+    store_memory *memory = shared_memory<store_memory>();
+    if (blockIdx.x == 0) {
+        if (blockIdx.y == 0) make_plan(a.plan, a.batch, &memory->tally);
+        return;
+    }
+    int row = blockIdx.x - 1, dim = a.shape.head_dim, half = a.shape.rope_dim / 2;
+    int chunk = threadIdx.x % (dim / 8), head = (blockIdx.y * STORE_THREADS + threadIdx.x) / (dim / 8);
+    int key = head - a.shape.n_heads, value = key - a.shape.n_kv_heads; /* Negative for the heads before them. */
+    bool exists = value < a.shape.n_kv_heads;
+    bf16 *mine = (key < 0 ? query_at(a, row, head) : query_at(a, row, a.shape.n_heads) + key * dim) + 8 * chunk;
+    float8 x = exists ? load8(mine) : float8{};
+
+    if (a.batch.row_seq[row] == OP_NONE) return;
+    const op_seq &seq = a.batch.seqs[a.batch.row_seq[row]];
+    int position = seq.position + row - seq.first_row;
+    uint32_t page_id = a.batch.pages[seq.kv + position / OP_PAGE_TOKENS];
+    if ((int)threadIdx.x < half)
+        sincosf((float)position * a.layer.inv_freq[threadIdx.x], &memory->rope.sines[threadIdx.x],
+                &memory->rope.cosines[threadIdx.x]);
+
+    if (a.layer.q_norm) {
+        float8 weight = load8((key < 0 ? a.layer.q_norm : a.layer.k_norm) + 8 * chunk);
+        float scale = rsqrtf(group_sum(sum_of_squares(x), dim / 8) / dim + a.eps);
+#pragma unroll
+        for (int i = 0; i < 8; i++) x.v[i] = value < 0 ? x.v[i] * scale * weight.v[i] : x.v[i];
+    }
+    store8(memory->rope.heads + 8 * threadIdx.x, x);
+    __syncthreads();
+    if (value < 0) turn(x, memory, memory->rope.heads + 8 * (threadIdx.x - chunk), 8 * chunk, half);
+
+    if (key < 0)
+        store8(mine, x);
+    else if (exists)
+        store_in_page(head_page(a, dim, page_id, value < 0 ? key : value), dim, position % OP_PAGE_TOKENS,
+                      value < 0 ? KEYS : VALUES, chunk, x);
+}
+
+/* ---- The tasks ---- */
+
+/* The totals of a whole task follow, if the card has room. */
+struct __align__(128) attend_header {
+    attention_task task;
+    int next_task;
+};
+
+constexpr __host__ __device__ size_t attend_base_bytes(int dim) {
+    return sizeof(attend_header) + sizeof(uint4) * STAGES * page_pieces(dim);
+}
+
+/* One of a lane's two queries. Past the task's end it repeats the last one, and nothing is written for it. */
+struct lane_query {
+    bool exists;
+    int row, head; /* The row counts from the sequence's first. */
+};
+
+__device__ __forceinline__ int warp_first_query(const attention_task &task) {
+    return task.first_query + threadIdx.x / WARP * WARP_QUERIES;
+}
+
+__device__ __forceinline__ lane_query query_of(const attention_args &a, const attention_task &task, int half) {
+    int wanted = warp_first_query(task) + 8 * half + threadIdx.x % WARP / 4, query = min(wanted, task.end_query - 1);
+    return {wanted == query, query / a.plan.group, task.kv_head * a.plan.group + query % a.plan.group};
+}
+
+/* Positions that no query of the task sees may never have been written, so they arrive as zeros. */
+template <int Dim>
+__device__ __forceinline__ void fetch_page(const attention_args &a, const attention_task &task, uint4 *stages, int page,
+                                           uint32_t page_id) {
+    if (page < task.end_page) {
+        const uint4 *from = head_page(a, Dim, page_id, task.kv_head);
+        uint4 *to = stages + page % STAGES * page_pieces(Dim);
+        int n_positions = task.end_position - page * OP_PAGE_TOKENS;
+        /* Every block has a multiple of 128 threads, and the two halves of an 8-warp block take turns. */
+        for (unsigned first = threadIdx.x / 128 * 256; first < page_pieces(Dim); first += 2 * blockDim.x) {
+#pragma unroll
+            for (unsigned i = 0; i < 2; i++) {
+                unsigned piece = first + i * 128 + threadIdx.x % 128;
+                ptx_cp_async(to + piece, from + piece, piece_position(Dim, piece) < n_positions);
+            }
+        }
+    }
+    ptx_cp_async_commit();
+}
+
+__device__ __forceinline__ uint32_t page_id_of(const attention_args &a, const attention_task &task, int page) {
+    return a.batch.pages[task.kv + min(page, task.end_page - 1)];
+}
+
+/* A lane's totals for one query: a float4 in every WARP, in the order of its elements. No other lane touches them. */
+template <int Dim> __device__ __forceinline__ float4 *lane_totals(const attention_args &a, uint4 *stages, int half) {
+    float4 *block = a.totals ? a.totals + (size_t)blockIdx.x * a.plan.tile_queries * (Dim / 4)
+                             : reinterpret_cast<float4 *>(stages + STAGES * page_pieces(Dim));
+    return block + (threadIdx.x / WARP * 2 + half) * 8 * (Dim / 4) + threadIdx.x % WARP;
+}
+
+__device__ __forceinline__ float8 load_totals(const float4 *totals, int j) {
+    float4 a = totals[2 * j * WARP], b = totals[(2 * j + 1) * WARP];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+template <int Dim>
+__device__ __forceinline__ void fold_split(const warp_tile<Dim> &tile, int half, bool exists, bool first,
+                                           softmax_sums &sums, float4 *totals) {
+    fold_scales scales = fold_sums(sums, tile.split_sums(half));
+    if (!exists) return;
+#pragma unroll
+    for (int j = 0; j < Dim / 32; j++) {
+        float8 total = first ? float8{} : load_totals(totals, j), split = tile.split_values(half, j);
+#pragma unroll
+        for (int i = 0; i < 8; i++) total.v[i] = fold(scales, total.v[i], split.v[i]);
+        totals[2 * j * WARP] = make_float4(total.v[0], total.v[1], total.v[2], total.v[3]);
+        totals[(2 * j + 1) * WARP] = make_float4(total.v[4], total.v[5], total.v[6], total.v[7]);
+    }
+}
+
+template <int Dim>
+__device__ __forceinline__ void write_output(const attention_args &a, const attention_task &task, int half,
+                                             softmax_sums sums, const float4 *totals) {
+    lane_query query = query_of(a, task, half);
+    if (!query.exists) return;
+    int row = task.first_row + query.row, first = 8 * (threadIdx.x % 4);
+    float8 gates[Dim / 32] = {};
+#pragma unroll
+    for (int j = 0; j < Dim / 32; j++)
+        if (a.shape.gated) gates[j] = load8(query_at(a, row, query.head) + Dim + 32 * j + first);
+#pragma unroll
+    for (int j = 0; j < Dim / 32; j++) {
+        float8 x = load_totals(totals, j);
+#pragma unroll
+        for (int i = 0; i < 8; i++) x.v[i] = attention_output(x.v[i], sums, a.shape.gated, gates[j].v[i]);
+        store8(output_at(a, row, query.head) + 32 * j + first, x);
+    }
+}
+
+template <int Dim>
+__device__ __forceinline__ void write_slot(const attention_args &a, const attention_task &task, int half,
+                                           const warp_tile<Dim> &tile) {
+    lane_query query = query_of(a, task, half);
+    softmax_sums sums = tile.split_sums(half);
+    if (!query.exists) return;
+    size_t slot = task.first_slot + (query.row * a.shape.n_heads + query.head) * task.head_slots;
+    if (threadIdx.x % 4 == 0) a.slot_sums[slot] = sums;
+#pragma unroll
+    for (int j = 0; j < Dim / 32; j++)
+        store8(a.slot_values + slot * Dim + 32 * j + 8 * (threadIdx.x % 4), tile.split_values(half, j));
+}
+
+/* The task stays in shared memory and is read as needed, because the tile takes nearly all the registers. */
+template <int Dim>
+__device__ __forceinline__ void run_task(const attention_args &a, const attention_task &task, uint4 *stages) {
+    static_assert(STAGES == 3);
+    uint32_t first_id = page_id_of(a, task, task.first_page), second_id = page_id_of(a, task, task.first_page + 1);
+    uint32_t next_id = page_id_of(a, task, task.first_page + 2);
+    bool has_queries = warp_first_query(task) < task.end_query; /* The other warps only fetch. */
+    lane_query upper = query_of(a, task, 0), lower = query_of(a, task, 1);
+    warp_tile<Dim> tile;
+    if (has_queries)
+        tile.load_queries(query_at(a, task.first_row + upper.row, upper.head),
+                          query_at(a, task.first_row + lower.row, lower.head));
+    fetch_page<Dim>(a, task, stages, task.first_page, first_id);
+    fetch_page<Dim>(a, task, stages, task.first_page + 1, second_id);
+
+    softmax_sums sums[2] = {{NO_SCORE, 0}, {NO_SCORE, 0}};
+    for (int page = task.first_page; page < task.end_page;) {
+        tile.start_split();
+        for (int end = min(page + split_pages_at(page), task.end_page); page < end; page++) {
+            ptx_cp_async_wait<STAGES - 2>();
+            __syncthreads(); /* This page has landed, and no warp still reads the one before. */
+            fetch_page<Dim>(a, task, stages, page + 2, next_id);
+            next_id = page_id_of(a, task, page + 3);
+            int first_last = task.position - page * OP_PAGE_TOKENS;
+            if (has_queries)
+                tile.attend(stages + page % STAGES * page_pieces(Dim), {first_last + upper.row, first_last + lower.row},
+                            a.score_scale);
+        }
+        if (!has_queries) continue;
+        if (task.first_slot != OP_NONE) {
+            write_slot(a, task, 0, tile);
+            write_slot(a, task, 1, tile);
+        } else {
+            fold_split(tile, 0, upper.exists, page <= SHORTEST_SPLIT, sums[0], lane_totals<Dim>(a, stages, 0));
+            fold_split(tile, 1, lower.exists, page <= SHORTEST_SPLIT, sums[1], lane_totals<Dim>(a, stages, 1));
+        }
+    }
+    if (task.first_slot != OP_NONE) return;
+    write_output<Dim>(a, task, 0, sums[0], lane_totals<Dim>(a, stages, 0));
+    write_output<Dim>(a, task, 1, sums[1], lane_totals<Dim>(a, stages, 1));
+}
+
+/* y = softmax(q K' / sqrt(Dim)) V * sigmoid(gate) for whole sequences, and the slots of spread ones.
+ * y: [n_rows, n_heads, Dim]. Blocks of 4 or 8 warps claim tasks until none is left; a warp takes 16 queries.
+ *
+ * Order of addition: within a split, page by page from zero, as in warp_tile::attend; then the splits by `fold`,
+ * first to last, from zero. A query's place in its tile, and the pages past its own, change nothing. */
+template <int Dim> __global__ void __launch_bounds__(SM_WARPS *WARP) attend(const __grid_constant__ attention_args a) {
+    attend_header *header = shared_memory<attend_header>();
+    for (int index = blockIdx.x; index < a.plan.counts->n_tasks; index = header->next_task) {
+        find_task(a.plan, a.batch, index, &header->task);
+        __syncthreads();
+        run_task<Dim>(a, header->task, reinterpret_cast<uint4 *>(header + 1));
+        if (threadIdx.x == 0) header->next_task = gridDim.x + atomicAdd(&a.plan.counts->n_tickets, 1);
+        __syncthreads();
+    }
+}
+
+/* ---- The merge ---- */
+
+/* The y of spread sequences, with the very operations that `attend` applies to whole ones. A thread takes one element,
+ * and loads many slots at a time because the fold itself is serial. */
+__global__ void __launch_bounds__(MERGE_WARPS *WARP) merge(const __grid_constant__ attention_args a) {
+    constexpr int BATCH = 32;
+    int dim = a.shape.head_dim, row_width = a.shape.n_heads * dim;
+    int n_elements = a.plan.counts->n_spread_rows * row_width; /* Fewer than the slots hold. */
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n_elements; i += gridDim.x * blockDim.x) {
+        const spread_row row = a.plan.spread_rows[i / row_width];
+        int head = i % row_width / dim, element = i % dim, first_slot = row.first_slot + head * row.head_slots;
+        float gate = a.shape.gated ? bf16_to_float(query_at(a, row.row, head)[dim + element]) : 0, total = 0;
+        softmax_sums total_sums = {NO_SCORE, 0};
+        for (int first = 0; first < row.n_splits; first += BATCH) {
+            float values[BATCH];
+            softmax_sums sums[BATCH];
+#pragma unroll
+            for (int s = 0; s < BATCH; s++) {
+                int slot = first_slot + first + s;
+                bool exists = first + s < row.n_splits;
+                values[s] = exists ? a.slot_values[slot * dim + element] : 0;
+                sums[s] = exists ? a.slot_sums[slot] : softmax_sums{NO_SCORE, 0};
+            }
+#pragma unroll
+            for (int s = 0; s < BATCH; s++) total = fold(fold_sums(total_sums, sums[s]), total, values[s]);
+        }
+        output_at(a, row.row, head)[element] =
+            bf16_from_float(attention_output(total, total_sums, a.shape.gated, gate));
+    }
+}
+
+/* ---- On the host ---- */
+
+typedef void (*attend_kernel)(attention_args);
+
+attend_kernel attend_for(int head_dim) {
+    switch (head_dim) {
+    case 32: return attend<32>;
+    case 64: return attend<64>;
+    case 128: return attend<128>;
+    case 256: return attend<256>;
+    default: return nullptr;
+    }
+}
+
+/* Offsets in bytes. */
+struct scratch_layout {
+    size_t counts, seqs, spread_rows, slot_sums, slot_values, totals, end;
+    int n_slots;
+};
+
+scratch_layout lay_out_scratch(const op_shape *shape) {
+    const op_attention_shape *heads = &shape->attention;
+    size_t slot_bytes = sizeof(float) * heads->head_dim;
+    size_t most_slots = (size_t)shape->max_rows * heads->n_heads * count_splits(shape->max_positions);
+    scratch_layout layout = {};
+    layout.n_slots = (int)MIN(most_slots, MAX_SLOT_BYTES / (slot_bytes + sizeof(softmax_sums)));
+    auto take = [&layout](size_t n_bytes) {
+        size_t start = layout.end;
+        layout.end += ROUND_UP(n_bytes, 256);
+        return start;
+    };
+    layout.counts = take(sizeof(plan_counts));
+    layout.seqs = take(sizeof(seq_plan) * shape->max_seqs);
+    layout.spread_rows = take(sizeof(spread_row) * shape->max_rows);
+    layout.slot_sums = take(sizeof(softmax_sums) * layout.n_slots);
+    layout.slot_values = take(slot_bytes * layout.n_slots);
+    layout.totals = take(slot_bytes * MAX_SMS * SM_WARPS * WARP_QUERIES);
+    return layout;
+}
+
+/* The most shared memory that a block can have. A failure is left for cudaGetLastError. */
+size_t shared_limit() {
+    int device = 0, n_bytes = 0;
+    cudaGetDevice(&device);
+    cudaDeviceGetAttribute(&n_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    return n_bytes;
+}
+
+struct attend_config {
+    int n_warps;
+    size_t shared_bytes;
+    bool shared_totals;
+};
+
+/* Few queries are bound by memory, and two blocks on a multiprocessor hide each other's start. Many are bound by
+ * arithmetic, and one large block fetches a page once for twice as many. */
+attend_config configure_attend(int dim, int max_queries) {
+    constexpr size_t BLOCK_RESERVE = KIB; /* The system's own shared memory for each block, beyond the limit. */
+    size_t n_totals = MIN(ROUND_UP(max_queries, 8), SM_WARPS * WARP_QUERIES), limit = shared_limit();
+    size_t n_bytes = attend_base_bytes(dim) + n_totals * dim * sizeof(float);
+    if (n_bytes > limit) return {SM_WARPS, attend_base_bytes(dim), false};
+    bool two_blocks = max_queries <= SM_WARPS / 2 * WARP_QUERIES && 2 * n_bytes + BLOCK_RESERVE <= limit;
+    return {two_blocks ? SM_WARPS / 2 : SM_WARPS, n_bytes, true};
+}
+
+} // namespace
+
+size_t cuda_attention_scratch_bytes(const op_shape *shape) { return lay_out_scratch(shape).end; }
+
+bool cuda_attention_prepare(const op_shape *shape, errmsg *err) {
+    int dim = shape->attention.head_dim;
+    if (!attend_for(dim))
+        return err_set(err, "attention on CUDA needs a head_dim of 32, 64, 128 or 256, and this model's is %d", dim);
+    return allow_shared(attend_for(dim), MAX(shared_limit(), attend_base_bytes(dim)), err);
+}
+
+void cuda_attention(cudaStream_t stream, void *scratch, const op_shape *shape, int n_sms, op_act *y, op_act *qkv,
+                    const op_attention_layer *layer, const op_batch *batch) {
+    const op_attention_shape *heads = &shape->attention;
+    int dim = heads->head_dim, group = heads->n_heads / heads->n_kv_heads;
+    attend_config config = configure_attend(dim, batch->max_seq_rows * group);
+    scratch_layout layout = lay_out_scratch(shape);
+    char *base = static_cast<char *>(scratch);
+
+    attention_args a = {};
+    a.shape = *heads;
+    a.layer = *layer;
+    a.batch = *batch;
+    a.plan.n_kv_heads = heads->n_kv_heads;
+    a.plan.group = group;
+    a.plan.tile_queries = config.n_warps * WARP_QUERIES;
+    a.plan.n_blocks = MIN(n_sms, MAX_SMS) * SM_WARPS / config.n_warps;
+    a.plan.n_slots = layout.n_slots;
+    a.plan.counts = reinterpret_cast<plan_counts *>(base + layout.counts);
+    a.plan.seqs = reinterpret_cast<seq_plan *>(base + layout.seqs);
+    a.plan.spread_rows = reinterpret_cast<spread_row *>(base + layout.spread_rows);
+    a.eps = shape->eps;
+    a.score_scale = (float)(M_LOG2E / sqrt((double)dim));
+    a.width = op_attention_width(heads);
+    a.query_stride = heads->gated ? 2 * dim : dim;
+    a.page_bytes = shape->page_bytes;
+    a.layer_offset = layer->index * op_kv_layer_bytes(heads);
+    a.y = static_cast<bf16 *>(y);
+    a.qkv = static_cast<bf16 *>(qkv);
+    a.slot_values = reinterpret_cast<float *>(base + layout.slot_values);
+    a.slot_sums = reinterpret_cast<softmax_sums *>(base + layout.slot_sums);
+    a.totals = config.shared_totals ? nullptr : reinterpret_cast<float4 *>(base + layout.totals);
+
+    int row_threads = (heads->n_heads + 2 * heads->n_kv_heads) * dim / 8;
+    size_t merge_blocks = DIV_UP((size_t)batch->n_rows * heads->n_heads * dim, MERGE_WARPS * WARP);
+    launch(store_and_plan, dim3(1 + batch->n_rows, DIV_UP(row_threads, STORE_THREADS)), STORE_THREADS,
+           sizeof(store_memory), stream, a);
+    launch(attend_for(dim), a.plan.n_blocks, config.n_warps * WARP, config.shared_bytes, stream, a);
+    launch(merge, MIN(merge_blocks, (size_t)4 * n_sms), MERGE_WARPS * WARP, 0, stream, a);
+}

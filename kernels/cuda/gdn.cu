@@ -1,0 +1,385 @@
+/* Gated DeltaNet in its recurrent form: `precompute` does all that is independent from row to row, `recur` runs the
+ * delta rule, and the gated norm follows, inside `recur` when a block holds a whole head.
+ *
+ * y is the working space for a head's values: it holds v, then o, then the result, each rounded to BF16.
+ *
+ * A warp owns 16 columns of one head's S. Lane 4 g + t holds columns 4 t to 4 t + 3 of the rows 32 i + 4 g + e, for
+ * e < 4, and memory holds S just as the lanes do: float4 [warp][4 i + e][lane]. */
+#include "kernels/cuda/launch.cuh"
+
+#include "kernels/cuda/gdn.h"
+#include "kernels/cuda/ptx.cuh"
+
+namespace {
+
+constexpr int ROW_THREADS = 128; /* In the kernels that take 8 elements of a row to a thread. */
+constexpr int WARP_COLUMNS = 16;
+constexpr int MAX_DIM = 128;
+constexpr int TILE_ROWS = 16; /* Fetched to shared memory at a time. */
+constexpr int HISTORY = OP_CONV_TAPS - 1;
+constexpr float L2_EPS = 1e-6f;
+
+/* 16 bytes, to be one asynchronous copy. */
+struct __align__(16) gdn_gates {
+    float alpha, beta;
+};
+
+struct gdn_args {
+    op_gdn_shape shape;
+    op_gdn_layer layer;
+    op_batch batch;
+    float eps, query_scale;
+    int width, channels, key_channels; /* Of a row of x; of q, k and v; of q and k. */
+    int head_floats, page_heads;       /* One head's S is the unit in which a state is cut into pages. */
+    int layer_first_head;
+    int block_rows;    /* Of `precompute`. */
+    int block_columns; /* Of `recur`, which divides each sequence into these two kinds of task. */
+    int state_tasks, history_tasks;
+    bf16 *y;
+    const bf16 *x;
+    float *keys;      /* [n_rows][k_heads][q, k][k_dim] */
+    gdn_gates *gates; /* [n_rows][v_heads] */
+};
+
+/* The convolution's history follows the heads, in units of their size. */
+__device__ __forceinline__ float *state_head(const gdn_args &a, int state, int head) {
+    int unit = a.layer_first_head + head;
+    size_t in_pool = (size_t)a.batch.pages[state + unit / a.page_heads] * a.page_heads + unit % a.page_heads;
+    return static_cast<float *>(a.batch.pool) + in_pool * a.head_floats;
+}
+
+__device__ __forceinline__ float *state_history(const gdn_args &a, int state, int tap, int channel) {
+    int at = tap * a.channels + channel;
+    return state_head(a, state, a.shape.v_heads + at / a.head_floats) + at % a.head_floats;
+}
+
+/* Eight channels of the convolution's input at row i of a sequence's step; a negative i reaches into its state. */
+__device__ __forceinline__ float8 conv_input(const gdn_args &a, int first_row, int state, int i, int channel) {
+    if (i >= 0) return load8(a.x + (size_t)(first_row + i) * a.width + channel);
+    return state == OP_NONE ? float8{} : load8(state_history(a, state, HISTORY + i, channel));
+}
+
+__device__ __forceinline__ bf16 *values_at(const gdn_args &a, int row, int column) {
+    return a.y + (size_t)row * a.shape.v_heads * a.shape.v_dim + column;
+}
+
+/* ---- Before the recurrence ---- */
+
+__device__ __forceinline__ gdn_gates gates_of(const gdn_args &a, int row, int head) {
+    const bf16 *b = a.x + (size_t)row * a.width + a.channels + a.shape.v_heads * a.shape.v_dim + head;
+    float time = bf16_to_float(b[a.shape.v_heads]) + a.layer.dt_bias[head];
+    float softplus = fmaxf(time, 0) + log1pf(expf(-fabsf(time)));
+    return {expf(a.layer.decay[head] * softplus), sigmoid(bf16_to_float(*b))};
+}
+
+__device__ __forceinline__ float8 convolve(const gdn_args &a, const op_seq &seq, int row, int channel,
+                                           const float8 (&weights)[OP_CONV_TAPS]) {
+    float8 inputs[OP_CONV_TAPS], u = {};
+#pragma unroll
+    for (int tap = 0; tap < OP_CONV_TAPS; tap++)
+        inputs[tap] = conv_input(a, seq.first_row, seq.state, row - seq.first_row - HISTORY + tap, channel);
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+#pragma unroll
+        for (int tap = 0; tap < OP_CONV_TAPS; tap++) u.v[i] = fmaf(weights[tap].v[i], inputs[tap].v[i], u.v[i]);
+        u.v[i] = silu(u.v[i]);
+    }
+    return u;
+}
+
+/* u = silu(conv(x));  q = u / |u| / sqrt(k_dim) and k = u / |u| by head, in FP32;  v = u;
+ * alpha = exp(decay * softplus(a + dt_bias));  beta = sigmoid(b). It writes no state, which many threads read.
+ *
+ * A thread takes 8 channels of block_rows rows. Taps are added oldest first. Squares are added first to last, and then
+ * across the head's lanes by group_sum. The blocks after those of the channels make the gates. */
+__global__ void __launch_bounds__(ROW_THREADS) precompute(const __grid_constant__ gdn_args a) {
+    int first_row = blockIdx.x * a.block_rows, end_row = min(first_row + a.block_rows, a.batch.n_rows);
+    if (blockIdx.y == gridDim.y - 1) {
+        for (int i = first_row * a.shape.v_heads + threadIdx.x; i < end_row * a.shape.v_heads; i += ROW_THREADS)
+            a.gates[i] = gates_of(a, i / a.shape.v_heads, i % a.shape.v_heads);
+        return;
+    }
+    int wanted = 8 * (blockIdx.y * ROW_THREADS + threadIdx.x), channel = min(wanted, a.channels - 8);
+    int dim = a.shape.k_dim, head = channel / dim % a.shape.k_heads;
+    bool is_query = channel < a.key_channels / 2;
+    float *keys = a.keys + (2 * head + !is_query) * dim + channel % dim;
+    float8 weights[OP_CONV_TAPS];
+#pragma unroll
+    for (int tap = 0; tap < OP_CONV_TAPS; tap++) weights[tap] = load8(a.layer.conv + tap * a.channels + channel);
+
+    for (int row = first_row; row < end_row; row++) {
+        if (a.batch.row_seq[row] == OP_NONE) continue;
+        float8 u = convolve(a, a.batch.seqs[a.batch.row_seq[row]], row, channel, weights);
+        float scale = rsqrtf(group_sum(sum_of_squares(u), dim / 8) + L2_EPS) * (is_query ? a.query_scale : 1.0f);
+        if (channel < a.key_channels) {
+#pragma unroll
+            for (int i = 0; i < 8; i++) u.v[i] *= scale;
+            store8(keys + (size_t)row * a.key_channels, u);
+        } else if (channel == wanted) {
+            store8(values_at(a, row, channel - a.key_channels), u);
+        }
+    }
+}
+
+/* ---- After it ---- */
+
+/* y = norm * o / sqrt(mean(o^2) + eps) * silu(z) by head, for 8 columns of a row, with sums as in `precompute`.
+ * The whole warp calls it, and a head's lanes agree on `exists`. */
+__device__ __forceinline__ void gated_norm(const gdn_args &a, bool exists, int row, int column) {
+    int dim = a.shape.v_dim;
+    float8 o = exists ? load8(values_at(a, row, column)) : float8{};
+    float8 z = exists ? load8(a.x + (size_t)row * a.width + a.channels + column) : float8{};
+    float8 weight = load8(a.layer.norm + column % dim);
+    float scale = rsqrtf(group_sum(sum_of_squares(o), dim / 8) / dim + a.eps);
+#pragma unroll
+    for (int i = 0; i < 8; i++) o.v[i] = o.v[i] * scale * weight.v[i] * silu(z.v[i]);
+    if (exists) store8(values_at(a, row, column), o);
+}
+
+__global__ void __launch_bounds__(ROW_THREADS) normalise(const __grid_constant__ gdn_args a) {
+    int column = 8 * (blockIdx.y * ROW_THREADS + threadIdx.x);
+    gated_norm(a, column < a.shape.v_heads * a.shape.v_dim, blockIdx.x, column);
+}
+
+/* ---- The recurrence ---- */
+
+template <int KeyDim> struct row_inputs {
+    float4 q[KeyDim / 4], k[KeyDim / 4];
+    uint2 v[MAX_DIM / 4]; /* The block's columns. */
+    gdn_gates gates;
+};
+
+/* Adds across the 8 lanes that share columns, at XOR distances 16, 8 and 4. */
+__device__ __forceinline__ void sum_rows(float (&x)[4]) {
+#pragma unroll
+    for (int distance = WARP / 2; distance >= 4; distance /= 2) {
+#pragma unroll
+        for (int c = 0; c < 4; c++) x[c] += __shfl_xor_sync(ALL_LANES, x[c], distance);
+    }
+}
+
+/* One lane's part of S. */
+template <int KeyDim> struct lane_state {
+    static constexpr int ROWS = KeyDim / 8;
+    float s[ROWS][4];
+
+    __device__ __forceinline__ static float4 *in_head(float *head, int column) {
+        return reinterpret_cast<float4 *>(head) + column / WARP_COLUMNS * ROWS * WARP + threadIdx.x % WARP;
+    }
+
+    __device__ __forceinline__ void load(const float4 *from) { /* NULL for the empty state. */
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            float4 x = from ? from[r * WARP] : make_float4(0, 0, 0, 0);
+            s[r][0] = x.x, s[r][1] = x.y, s[r][2] = x.z, s[r][3] = x.w;
+        }
+    }
+
+    __device__ __forceinline__ void store(float4 *to) const {
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) to[r * WARP] = make_float4(s[r][0], s[r][1], s[r][2], s[r][3]);
+    }
+
+    __device__ __forceinline__ static void load_rows(float (&x)[ROWS], const float4 *vector) {
+#pragma unroll
+        for (int i = 0; i < ROWS / 4; i++) {
+            float4 four = vector[8 * i + threadIdx.x % WARP / 4];
+            x[4 * i] = four.x, x[4 * i + 1] = four.y, x[4 * i + 2] = four.z, x[4 * i + 3] = four.w;
+        }
+    }
+
+    /* sums = S' x */
+    __device__ __forceinline__ void project(float (&sums)[4], const float (&x)[ROWS]) const {
+#pragma unroll
+        for (int i = 0; i < 4 * ROWS; i++) sums[i % 4] = fmaf(s[i / 4][i % 4], x[i / 4], i < 4 ? 0 : sums[i % 4]);
+        sum_rows(sums);
+    }
+
+    /* Only S' k, delta and one multiply-add lie between one row and the next: the decay and the output do not. */
+    __device__ __forceinline__ uint2 step(const row_inputs<KeyDim> &in, int block_column) {
+        float q[ROWS], k[ROWS], recalled[4], delta[4], o[4];
+        load_rows(k, in.k);
+        load_rows(q, in.q);
+        uint2 pairs = in.v[block_column / 4];
+        float v[4] = {bf16_low(pairs.x), bf16_high(pairs.x), bf16_low(pairs.y), bf16_high(pairs.y)};
+        float alpha = in.gates.alpha, beta = in.gates.beta;
+        project(recalled, k);
+#pragma unroll
+        for (int c = 0; c < 4; c++) delta[c] = beta * fmaf(-alpha, recalled[c], v[c]);
+#pragma unroll
+        for (int i = 0; i < 4 * ROWS; i++) s[i / 4][i % 4] = fmaf(k[i / 4], delta[i % 4], alpha * s[i / 4][i % 4]);
+        project(o, q);
+        return make_uint2(bf16_pack(o[0], o[1]), bf16_pack(o[2], o[3]));
+    }
+};
+
+template <int KeyDim>
+__device__ __forceinline__ void fetch_tile(const gdn_args &a, row_inputs<KeyDim> *tile, int first_row, int n_rows,
+                                           int head, int first_column) {
+    constexpr int KEY_PIECES = 2 * KeyDim / 4, VALUE_PIECES = MAX_DIM / 8;
+    const float *keys = a.keys + head / (a.shape.v_heads / a.shape.k_heads) * 2 * KeyDim;
+    for (int i = threadIdx.x; i < n_rows * KEY_PIECES; i += blockDim.x) {
+        int row = i / KEY_PIECES, piece = i % KEY_PIECES;
+        ptx_cp_async(reinterpret_cast<float4 *>(&tile[row]) + piece,
+                     keys + (size_t)(first_row + row) * a.key_channels + 4 * piece);
+    }
+    for (int i = threadIdx.x; i < n_rows * VALUE_PIECES; i += blockDim.x) {
+        int row = i / VALUE_PIECES, column = 8 * (i % VALUE_PIECES);
+        if (column < a.block_columns)
+            ptx_cp_async(&tile[row].v[column / 4],
+                         values_at(a, first_row + row, head * a.shape.v_dim + first_column + column));
+    }
+    if ((int)threadIdx.x < n_rows)
+        ptx_cp_async(&tile[threadIdx.x].gates, a.gates + (size_t)(first_row + threadIdx.x) * a.shape.v_heads + head);
+    ptx_cp_async_commit();
+}
+
+__device__ __forceinline__ int rows_at_save(const op_seq &seq, int save) {
+    return save < seq.n_saves ? seq.saves[save].n_rows : INT32_MAX;
+}
+
+/* Each lane writes the very elements of S that it read, so a save in place needs no ordering. */
+template <int KeyDim>
+__device__ __forceinline__ void run_columns(const gdn_args &a, const op_seq &seq, int head, int first_column) {
+    row_inputs<KeyDim> *tiles = shared_memory<row_inputs<KeyDim>>();
+    int first_row = seq.first_row, n_rows = seq.n_rows, row_width = a.shape.v_heads * a.shape.v_dim;
+    int block_column = threadIdx.x / WARP * WARP_COLUMNS + threadIdx.x % 4 * 4, column = first_column + block_column;
+    bf16 *out = values_at(a, first_row, head * a.shape.v_dim + column);
+    lane_state<KeyDim> state;
+    state.load(seq.state == OP_NONE ? nullptr : state.in_head(state_head(a, seq.state, head), column));
+    fetch_tile(a, tiles, first_row, min(n_rows, TILE_ROWS), head, first_column);
+
+    for (int row = 0, save = 0, save_at = rows_at_save(seq, 0); row < n_rows;) {
+        if (row % TILE_ROWS == 0) {
+            ptx_cp_async_wait<0>();
+            __syncthreads(); /* This tile has landed, and no warp still reads the one before. */
+            int next = row + TILE_ROWS;
+            fetch_tile(a, tiles + next % (2 * TILE_ROWS), first_row + next, min(n_rows - next, TILE_ROWS), head,
+                       first_column);
+        }
+        int n_steps = min(min(n_rows, save_at) - row, TILE_ROWS - row % TILE_ROWS);
+        const row_inputs<KeyDim> *in = tiles + row % (2 * TILE_ROWS);
+#pragma unroll 4
+        for (int i = 0; i < n_steps; i++, out += row_width) {
+            uint2 o = state.step(in[i], block_column);
+            if (threadIdx.x % WARP < 4) *reinterpret_cast<uint2 *>(out) = o;
+        }
+        for (row += n_steps; save_at == row; save_at = rows_at_save(seq, ++save))
+            state.store(state.in_head(state_head(a, seq.saves[save].state, head), column));
+    }
+
+    __syncthreads(); /* The tiles are free, and the block's o is written. */
+    if (a.block_columns < a.shape.v_dim) return;
+    int head_lanes = a.shape.v_dim / 8;
+    for (int first = 0; first < n_rows; first += blockDim.x / head_lanes) {
+        int row = first + threadIdx.x / head_lanes;
+        gated_norm(a, row < n_rows, first_row + row, head * a.shape.v_dim + 8 * (threadIdx.x % head_lanes));
+    }
+}
+
+/* One thread reads and writes all the history of its 8 channels, and only the last save can overwrite what it reads. */
+__device__ __forceinline__ void save_history(const gdn_args &a, const op_seq &seq, int channel) {
+    for (int i = 0; i < seq.n_saves; i++) {
+        op_save save = seq.saves[i];
+        float8 inputs[HISTORY];
+#pragma unroll
+        for (int tap = 0; tap < HISTORY; tap++)
+            inputs[tap] = conv_input(a, seq.first_row, seq.state, save.n_rows - HISTORY + tap, channel);
+#pragma unroll
+        for (int tap = 0; tap < HISTORY; tap++) store8(state_history(a, save.state, tap, channel), inputs[tap]);
+    }
+}
+
+/* For each row in turn:  delta = beta (v - alpha S' k);  S = alpha S + k delta';  o = S' q.   S: [KeyDim, v_dim]
+ *
+ * A task is block_columns columns of one head of one sequence, with S in registers from its first row to its last, or
+ * else a share of the saves of the convolution's history.
+ * Order of addition: a lane adds its rows of S in rising order, and sum_rows adds the lanes. Columns never meet. */
+template <int KeyDim>
+__global__ void __launch_bounds__(MAX_DIM / WARP_COLUMNS * WARP, 2) recur(const __grid_constant__ gdn_args a) {
+    int seq_tasks = a.state_tasks + a.history_tasks;
+    for (int index = blockIdx.x; index < a.batch.n_seqs * seq_tasks; index += gridDim.x) {
+        const op_seq &seq = a.batch.seqs[index / seq_tasks];
+        int task = index % seq_tasks, column = task * a.block_columns;
+        int channel = 8 * ((task - a.state_tasks) * (int)blockDim.x + (int)threadIdx.x);
+        if (!seq.n_rows) continue;
+        if (task < a.state_tasks)
+            run_columns<KeyDim>(a, seq, column / a.shape.v_dim, column % a.shape.v_dim);
+        else if (channel < a.channels)
+            save_history(a, seq, channel);
+    }
+}
+
+/* ---- On the host ---- */
+
+template <int KeyDim> void launch_recur(int n_blocks, int n_threads, cudaStream_t stream, const gdn_args &a) {
+    constexpr size_t SHARED_BYTES = 2 * TILE_ROWS * sizeof(row_inputs<KeyDim>);
+    static_assert(SHARED_BYTES <= 48 * KIB, "More would need allow_shared.");
+    launch(recur<KeyDim>, n_blocks, n_threads, SHARED_BYTES, stream, a);
+}
+
+bool supported(int dim) { return dim == 32 || dim == 64 || dim == 128; }
+
+size_t keys_bytes(const op_shape *shape) {
+    return sizeof(float) * shape->max_rows * 2 * shape->gdn.k_heads * shape->gdn.k_dim;
+}
+
+gdn_args make_args(void *scratch, const op_shape *shape, op_act *y, const op_act *x, const op_gdn_layer *layer,
+                   const op_batch *batch) {
+    const op_gdn_shape *g = &shape->gdn;
+    gdn_args a = {};
+    a.shape = *g;
+    a.layer = *layer;
+    a.batch = *batch;
+    a.eps = shape->eps;
+    a.query_scale = 1 / sqrtf((float)g->k_dim);
+    a.width = op_gdn_width(g);
+    a.channels = op_conv_channels(g);
+    a.key_channels = 2 * g->k_heads * g->k_dim;
+    a.head_floats = g->k_dim * g->v_dim;
+    a.page_heads = (int)(shape->page_bytes / op_state_head_bytes(g));
+    a.layer_first_head = layer->index * (int)(op_state_layer_bytes(g) / op_state_head_bytes(g));
+    a.y = static_cast<bf16 *>(y);
+    a.x = static_cast<const bf16 *>(x);
+    a.keys = static_cast<float *>(scratch);
+    a.gates = reinterpret_cast<gdn_gates *>(static_cast<char *>(scratch) + keys_bytes(shape));
+    return a;
+}
+
+} // namespace
+
+size_t cuda_gdn_scratch_bytes(const op_shape *shape) {
+    return keys_bytes(shape) + sizeof(gdn_gates) * shape->max_rows * shape->gdn.v_heads;
+}
+
+bool cuda_gdn_prepare(const op_shape *shape, errmsg *err) {
+    const op_gdn_shape *g = &shape->gdn;
+    return !g->v_heads || (supported(g->k_dim) && supported(g->v_dim)) ||
+           err_set(err,
+                   "Gated DeltaNet on CUDA needs a k_dim and v_dim of 32, 64 or 128, and this model's are %d and %d",
+                   g->k_dim, g->v_dim);
+}
+
+void cuda_gdn(cudaStream_t stream, void *scratch, const op_shape *shape, int n_sms, op_act *y, const op_act *x,
+              const op_gdn_layer *layer, const op_batch *batch) {
+    const op_gdn_shape *g = &shape->gdn;
+    gdn_args a = make_args(scratch, shape, y, x, layer, batch);
+    a.block_rows = MIN(DIV_UP(batch->n_rows, n_sms), 8);
+    int channel_blocks = DIV_UP(a.channels / 8, ROW_THREADS);
+    launch(precompute, dim3(DIV_UP(batch->n_rows, a.block_rows), channel_blocks + 1), ROW_THREADS, 0, stream, a);
+
+    /* Short sequences are bound by moving their states, and a block takes a whole head. A long one is bound by
+     * instruction issue: there is one block on each multiprocessor, with at most one warp for each of its 4 schedulers.
+     */
+    bool is_long = batch->max_seq_rows > TILE_ROWS + 4 * batch->n_seqs;
+    a.block_columns = is_long ? MIN(g->v_dim, 4 * WARP_COLUMNS) : g->v_dim;
+    int n_threads = a.block_columns / WARP_COLUMNS * WARP, row_width = g->v_heads * g->v_dim;
+    a.state_tasks = row_width / a.block_columns;
+    a.history_tasks = DIV_UP(a.channels / 8, n_threads);
+    int n_tasks = batch->n_seqs * (a.state_tasks + a.history_tasks);
+    auto launch_for_dim = g->k_dim == 128 ? launch_recur<128> : g->k_dim == 64 ? launch_recur<64> : launch_recur<32>;
+    launch_for_dim(is_long ? MIN(n_tasks, n_sms) : n_tasks, n_threads, stream, a);
+
+    if (a.block_columns < g->v_dim)
+        launch(normalise, dim3(batch->n_rows, DIV_UP(row_width / 8, ROW_THREADS)), ROW_THREADS, 0, stream, a);
+}
