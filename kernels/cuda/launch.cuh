@@ -69,6 +69,26 @@ static __device__ __forceinline__ float group_sum(float x, int n_lanes) {
     return x;
 }
 
+/* The same over a one-dimensional block of whole warps, then over the warps. `partials` is WARP values of shared
+ * memory, free again on return. For block_max, no x is below zero. */
+
+template <typename T> static __device__ __forceinline__ T partial_of_lane(T of_warp, T *partials) {
+    unsigned lane = threadIdx.x % WARP;
+    if (lane == 0) partials[threadIdx.x / WARP] = of_warp;
+    __syncthreads();
+    T partial = lane < blockDim.x / WARP ? partials[lane] : 0;
+    __syncthreads();
+    return partial;
+}
+
+template <typename T> static __device__ __forceinline__ T block_sum(T x, T *partials) {
+    return blockDim.x == WARP ? warp_sum(x) : warp_sum(partial_of_lane(warp_sum(x), partials));
+}
+
+template <typename T> static __device__ __forceinline__ T block_max(T x, T *partials) {
+    return blockDim.x == WARP ? warp_max(x) : warp_max(partial_of_lane(warp_max(x), partials));
+}
+
 /* ---- BF16, held as its bits. Rounding is to nearest even. ---- */
 
 typedef uint16_t bf16;

@@ -1,0 +1,201 @@
+/* The CUDA back end: ops.h's table, over the device, cuBLASLt and our own kernels. */
+#include "common/mem.h"
+#include "common/util.h"
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/device.h"
+#include "kernels/cuda/gdn.h"
+#include "kernels/cuda/gemm.h"
+#include "kernels/cuda/rows.h"
+#include "kernels/cuda/sample.h"
+#include "kernels/cuda/staging.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define NUMERICS_VERSION 1 /* Rises with any change to a kernel's bits. */
+#define MIN_SCRATCH_BYTES (4 * MIB)
+
+typedef struct {
+    op_matrix_kind kind;
+    cuda_gemm_shape shape;
+    const cuda_gemm_plan *plan;
+    void *w;
+} matrix;
+
+/* ---- Start-up ---- */
+
+static void close_device(op_device *dev) {
+    cuda_device *d = cuda_of(dev);
+    if (!d) return;
+    errmsg too_late;
+    if (d->stream) cuda_wait(dev, &too_late);
+    cuda_staging_free(d->staging);
+    cuda_gemm_free(d->gemm);
+    cuda_device_close(d);
+    free(d);
+}
+
+static op_device *open_device(const op_options *options, op_info *info, errmsg *err) {
+    cuda_device *d = mem_zalloc(1, sizeof *d);
+    int architecture, toolkit = 0;
+    if (!cuda_device_open(d, options->index, info, &architecture, err)) {
+        close_device((op_device *)d);
+        return NULL;
+    }
+    d->n_threads = options->n_threads;
+    /* The toolkit brings the maths functions, and cuBLASLt's heuristic counts the multiprocessors. */
+    cudaRuntimeGetVersion(&toolkit);
+    snprintf(info->numerics, sizeof info->numerics, "cuda %d, sm_%d, %d SMs, toolkit %d, cuBLASLt %zu", NUMERICS_VERSION,
+             architecture, d->n_sms, toolkit, cuda_gemm_version());
+    return (op_device *)d;
+}
+
+static cuda_gemm_shape product_of(const op_shape *shape, op_matrix_kind kind, int n, int k) {
+    if (kind == OP_MATRIX_VOCAB) return (cuda_gemm_shape){n, k, OP_F32, MAX(shape->max_samples, 1)};
+    return (cuda_gemm_shape){n, k, OP_BF16, shape->max_rows};
+}
+
+/* Operations run one after another, so they share one scratch. */
+static size_t shared_scratch_bytes(const op_shape *shape) {
+    int widest = MAX(2 * shape->intermediate, MAX(op_attention_width(&shape->attention), op_gdn_width(&shape->gdn)));
+    size_t needs[] = {
+        cuda_gemm_scratch_bytes(product_of(shape, OP_MATRIX_PLAIN, widest, shape->hidden)),
+        cuda_gemm_scratch_bytes(product_of(shape, OP_MATRIX_VOCAB, op_aligned(shape->n_vocab), shape->hidden)),
+        cuda_attention_scratch_bytes(shape),
+        cuda_gdn_scratch_bytes(shape),
+        cuda_sample_scratch_bytes(shape),
+    };
+    size_t most = MIN_SCRATCH_BYTES;
+    for (size_t i = 0; i < COUNT_OF(needs); i++) most = MAX(most, needs[i]);
+    return most;
+}
+
+static uint64_t scratch_bytes(op_device *dev, const op_shape *shape) {
+    (void)dev;
+    return cuda_footprint(shared_scratch_bytes(shape)) + CUDA_GEMM_WORKSPACE_BYTES;
+}
+
+static bool prepare(op_device *dev, const op_shape *shape, errmsg *err) {
+    cuda_device *d = cuda_of(dev);
+    if (shape->hidden > CUDA_MAX_HIDDEN)
+        return err_set(err, "CUDA supports a hidden size of up to %d, not %d", CUDA_MAX_HIDDEN, shape->hidden);
+    if (shape->n_vocab > CUDA_MAX_VOCAB)
+        return err_set(err, "CUDA supports a vocabulary of up to %d tokens, not %d", CUDA_MAX_VOCAB, shape->n_vocab);
+    if (!cuda_attention_prepare(shape, err) || !cuda_gdn_prepare(shape, err)) return false;
+    d->shape = *shape;
+    d->scratch_bytes = shared_scratch_bytes(shape);
+    return (d->scratch = cuda_alloc(dev, d->scratch_bytes, err)) && (d->gemm = cuda_gemm_new(d, err)) &&
+           (d->staging = cuda_staging_new(d, d->n_threads, err));
+}
+
+static size_t weight_bytes(const op_matrix_desc *desc) { return sizeof(uint16_t) * desc->n * desc->k; }
+
+static uint64_t matrix_bytes(op_device *dev, const op_matrix_desc *desc) {
+    (void)dev;
+    return cuda_footprint(weight_bytes(desc));
+}
+
+/* A matrix that the model's shape does not foretell takes its rows in slices that fit the scratch. */
+static bool fit_to_scratch(const cuda_device *d, cuda_gemm_shape *product, errmsg *err) {
+    while (cuda_gemm_scratch_bytes(*product) > d->scratch_bytes)
+        if (!(product->max_rows /= 2))
+            return err_set(err, "a %d by %d matrix is too large for this model's shape", product->n, product->k);
+    return true;
+}
+
+static op_matrix *matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *err) {
+    cuda_device *d = cuda_of(dev);
+    CHECK(d->staging && desc->n % OP_ALIGN == 0 && desc->k % OP_ALIGN == 0);
+    matrix *m = cuda_keep(d, sizeof *m);
+    m->kind = desc->kind;
+    m->shape = product_of(&d->shape, desc->kind, desc->n, desc->k);
+    if (!fit_to_scratch(d, &m->shape, err) || !(m->w = cuda_alloc(dev, weight_bytes(desc), err)) ||
+        !(m->plan = cuda_gemm_plan_for(d->gemm, m->shape, m->w, err)))
+        return NULL;
+    cuda_staging_send(d->staging, m->w, desc);
+    if (!d->failed) return (op_matrix *)m;
+    *err = d->failure;
+    return NULL;
+}
+
+/* ---- Operations. CUDA refuses an empty grid, so each skips an empty batch. ---- */
+
+static void check_launch(cuda_device *d, const char *doing) { cuda_ok(d, cudaGetLastError(), doing); }
+
+static void embed(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch) {
+    cuda_device *d = cuda_of(dev);
+    const matrix *m = (const matrix *)table;
+    if (batch->n_rows) cuda_embed(d->stream, residual, m->w, m->shape.k, batch);
+    check_launch(d, "launching embed");
+}
+
+static void add_norm(op_device *dev, op_act *y, float *residual, const op_act *delta, const float *weight, int n_rows) {
+    cuda_device *d = cuda_of(dev);
+    if (n_rows) cuda_add_norm(d->stream, &d->shape, y, residual, delta, weight, n_rows);
+    check_launch(d, "launching add_norm");
+}
+
+static void matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
+    cuda_device *d = cuda_of(dev);
+    const matrix *m = (const matrix *)w;
+    bool glu = m->kind == OP_MATRIX_GLU;
+    int width = glu ? m->shape.n / 2 : m->shape.n;
+    for (int first = 0; first < n_rows; first += m->shape.max_rows) {
+        int n = MIN(n_rows - first, m->shape.max_rows);
+        char *to = (char *)y + op_type_bytes(m->shape.y_type) * first * width;
+        cuda_gemm_run(d->gemm, m->plan, glu ? d->scratch : to, (const uint16_t *)x + (size_t)first * m->shape.k, m->w, n);
+        if (glu) cuda_glu(d->stream, to, d->scratch, width, n);
+    }
+    check_launch(d, "launching matmul");
+}
+
+static void attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer, const op_batch *batch) {
+    cuda_device *d = cuda_of(dev);
+    if (batch->n_rows) cuda_attention(d->stream, d->scratch, &d->shape, d->n_sms, y, qkv, layer, batch);
+    check_launch(d, "launching attention");
+}
+
+static void gdn(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch) {
+    cuda_device *d = cuda_of(dev);
+    if (batch->n_rows) cuda_gdn(d->stream, d->scratch, &d->shape, d->n_sms, y, x, layer, batch);
+    check_launch(d, "launching gdn");
+}
+
+static void gather(op_device *dev, op_act *y, const op_act *x, const op_batch *batch) {
+    cuda_device *d = cuda_of(dev);
+    if (batch->n_samples) cuda_gather(d->stream, y, x, d->shape.hidden, batch);
+    check_launch(d, "launching gather");
+}
+
+static void sample(op_device *dev, const float *logits, const op_batch *batch) {
+    cuda_device *d = cuda_of(dev);
+    if (batch->n_samples) cuda_sample(d->stream, d->scratch, d->shape.n_vocab, logits, batch);
+    check_launch(d, "launching sample");
+}
+
+__attribute__((visibility("default"))) const op_backend *op_backend_cuda(void) {
+    static const op_backend backend = {
+        .open = open_device,
+        .close = close_device,
+        .scratch_bytes = scratch_bytes,
+        .matrix_bytes = matrix_bytes,
+        .prepare = prepare,
+        .matrix_new = matrix_new,
+        .alloc = cuda_alloc,
+        .alloc_host = cuda_alloc_host,
+        .upload = cuda_upload,
+        .download = cuda_download,
+        .copy = cuda_copy,
+        .wait = cuda_wait,
+        .capture = cuda_capture,
+        .replay = cuda_replay,
+        .embed = embed,
+        .add_norm = add_norm,
+        .matmul = matmul,
+        .attention = attention,
+        .gdn = gdn,
+        .gather = gather,
+        .sample = sample,
+    };
+    return &backend;
+}

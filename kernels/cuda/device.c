@@ -1,0 +1,181 @@
+#include "kernels/cuda/device.h"
+
+#include "common/mem.h"
+#include "common/util.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define OLDEST_ARCHITECTURE 80
+#define GRANULE_BYTES (2 * MIB)
+/* The driver loads each kernel at its first launch, and keeps graphs on the card too. */
+#define DRIVER_RESERVE_BYTES (768 * MIB)
+
+typedef enum { ON_DEVICE, PINNED, ON_HEAP } memory_place;
+
+struct cuda_resource {
+    cuda_resource *next;
+    memory_place place;
+    void *memory;
+};
+
+/* ---- Failures ---- */
+
+bool cuda_fail(cuda_device *d, const char *doing, const char *reason) {
+    if (!d->failed) err_set(&d->failure, "CUDA failed while %s: %s", doing, reason);
+    d->failed = true;
+    return false;
+}
+
+bool cuda_ok(cuda_device *d, cudaError_t status, const char *doing) {
+    return status == cudaSuccess ? !d->failed : cuda_fail(d, doing, cudaGetErrorString(status));
+}
+
+/* For a call that leaves the device usable when it fails. */
+static bool succeeded(cudaError_t status, errmsg *err) {
+    if (status == cudaSuccess) return true;
+    cudaGetLastError(); /* Or the next launch would be blamed. */
+    return err_set(err, "%s", cudaGetErrorString(status));
+}
+
+bool cuda_wait(op_device *dev, errmsg *err) {
+    cuda_device *d = cuda_of(dev);
+    if (cuda_ok(d, cudaStreamSynchronize(d->stream), "running queued work")) return true;
+    *err = d->failure;
+    return false;
+}
+
+/* ---- Opening and closing ---- */
+
+static bool find_card(int index, struct cudaDeviceProp *card, errmsg *err) {
+    int n_cards = 0;
+    if (!succeeded(cudaGetDeviceCount(&n_cards), err))
+        return err_prefix(err, "no NVIDIA GPU with a usable driver was found");
+    if (index < 0 || index >= n_cards) return err_set(err, "there is no GPU %d: this machine shows %d", index, n_cards);
+    if (!succeeded(cudaGetDeviceProperties(card, index), err)) return err_prefix(err, "cannot query GPU %d", index);
+    if (10 * card->major + card->minor >= OLDEST_ARCHITECTURE) return true;
+    return err_set(err, "GPU %d (%.64s) has compute capability %d.%d; 8.0 (Ampere) or later is needed", index,
+                   card->name, card->major, card->minor);
+}
+
+bool cuda_device_open(cuda_device *d, int index, op_info *info, int *architecture, errmsg *err) {
+    struct cudaDeviceProp card;
+    if (!find_card(index, &card, err)) return false;
+    size_t free_bytes, total_bytes;
+    if (!succeeded(cudaSetDevice(index), err) ||
+        !succeeded(cudaStreamCreateWithFlags(&d->stream, cudaStreamNonBlocking), err) ||
+        !succeeded(cudaMemGetInfo(&free_bytes, &total_bytes), err))
+        return err_prefix(err, "cannot open GPU %d", index);
+    d->n_sms = card.multiProcessorCount;
+    *architecture = 10 * card.major + card.minor;
+    *info = (op_info){.act_type = OP_BF16,
+                      .kv_type = OP_BF16,
+                      .memory_bytes = free_bytes - MIN(free_bytes, DRIVER_RESERVE_BYTES),
+                      .graphs = true};
+    snprintf(info->name, sizeof info->name, "CUDA, GPU %d, %.96s", index, card.name);
+    return true;
+}
+
+void cuda_device_close(cuda_device *d) {
+    if (d->stream) cudaStreamSynchronize(d->stream);
+    for (int i = 0; i < d->n_graphs; i++) cudaGraphExecDestroy(d->graphs[i]);
+    free(d->graphs);
+    for (cuda_resource *r = d->resources, *next; r; r = next) {
+        next = r->next;
+        switch (r->place) {
+        case ON_DEVICE: cudaFree(r->memory); break;
+        case PINNED: cudaFreeHost(r->memory); break;
+        case ON_HEAP: free(r->memory); break;
+        }
+        free(r);
+    }
+    if (!d->stream) return;
+    cudaStreamDestroy(d->stream);
+    cudaGetLastError(); /* The thread's next device starts clean. */
+}
+
+/* ---- Memory ---- */
+
+static void *own(cuda_device *d, memory_place place, void *memory) {
+    cuda_resource *r = mem_zalloc(1, sizeof *r);
+    *r = (cuda_resource){d->resources, place, memory};
+    d->resources = r;
+    return memory;
+}
+
+void *cuda_keep(cuda_device *d, size_t n_bytes) { return own(d, ON_HEAP, mem_zalloc(1, n_bytes)); }
+
+/* The driver packs small allocations into shared granules, and gives larger ones their own. */
+uint64_t cuda_footprint(uint64_t n_bytes) { return n_bytes > MIB ? ROUND_UP(n_bytes, GRANULE_BYTES) : n_bytes; }
+
+void *cuda_alloc(op_device *dev, size_t n_bytes, errmsg *err) {
+    cuda_device *d = cuda_of(dev);
+    void *memory;
+    if (!succeeded(cudaMalloc(&memory, MAX(n_bytes, 1)), err)) {
+        err_prefix(err, "cannot allocate %zu bytes on the GPU", n_bytes);
+        return NULL;
+    }
+    cuda_ok(d, cudaMemsetAsync(memory, 0, n_bytes, d->stream), "clearing memory");
+    return own(d, ON_DEVICE, memory);
+}
+
+void *cuda_alloc_host(op_device *dev, size_t n_bytes, errmsg *err) {
+    void *memory;
+    if (!succeeded(cudaMallocHost(&memory, MAX(n_bytes, 1)), err)) {
+        err_prefix(err, "cannot pin %zu bytes of host memory", n_bytes);
+        return NULL;
+    }
+    return own(cuda_of(dev), PINNED, memset(memory, 0, n_bytes));
+}
+
+static void queue_copy(op_device *dev, void *to, const void *from, size_t n_bytes, enum cudaMemcpyKind kind) {
+    cuda_device *d = cuda_of(dev);
+    if (n_bytes) cuda_ok(d, cudaMemcpyAsync(to, from, n_bytes, kind, d->stream), "copying");
+}
+
+void cuda_upload(op_device *dev, void *to, const void *from, size_t n_bytes) {
+    queue_copy(dev, to, from, n_bytes, cudaMemcpyHostToDevice);
+}
+
+void cuda_download(op_device *dev, void *to, const void *from, size_t n_bytes) {
+    queue_copy(dev, to, from, n_bytes, cudaMemcpyDeviceToHost);
+}
+
+void cuda_copy(op_device *dev, void *to, const void *from, size_t n_bytes) {
+    queue_copy(dev, to, from, n_bytes, cudaMemcpyDeviceToDevice);
+}
+
+/* ---- Graphs ---- */
+
+static bool record_graph(cuda_device *d, void (*fn)(void *), void *context, cudaGraphExec_t *exec) {
+    /* Thread-local, so that other threads' devices go on as usual. */
+    if (!cuda_ok(d, cudaStreamBeginCapture(d->stream, cudaStreamCaptureModeThreadLocal), "starting a graph"))
+        return false;
+    fn(context);
+    cudaGraph_t graph = NULL;
+    bool made = cuda_ok(d, cudaStreamEndCapture(d->stream, &graph), "recording a graph") &&
+                cuda_ok(d, cudaGraphInstantiate(exec, graph, 0), "building a graph");
+    if (graph) cudaGraphDestroy(graph);
+    return made;
+}
+
+int cuda_capture(op_device *dev, void (*fn)(void *), void *context, errmsg *err) {
+    cuda_device *d = cuda_of(dev);
+    cudaGraphExec_t exec;
+    if (d->failed || !record_graph(d, fn, context, &exec)) {
+        *err = d->failure;
+        return OP_NONE;
+    }
+    /* Takes the graph's memory now, and the delay off its first replay. */
+    cuda_ok(d, cudaGraphUpload(exec, d->stream), "uploading a graph");
+    d->graphs = mem_resize(d->graphs, d->n_graphs + 1, sizeof *d->graphs);
+    d->graphs[d->n_graphs] = exec;
+    return d->n_graphs++;
+}
+
+void cuda_replay(op_device *dev, int graph) {
+    cuda_device *d = cuda_of(dev);
+    CHECK(graph >= 0 && graph < d->n_graphs);
+    cuda_ok(d, cudaGraphLaunch(d->graphs[graph], d->stream), "launching a graph");
+}

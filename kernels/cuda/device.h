@@ -1,0 +1,54 @@
+/* One GPU with one stream: what the rest of the back end builds on. */
+#pragma once
+
+#include "kernels/ops.h"
+
+#include <cuda_runtime_api.h>
+
+typedef struct cuda_gemm cuda_gemm;
+typedef struct cuda_staging cuda_staging;
+typedef struct cuda_resource cuda_resource;
+
+typedef struct {
+    cudaStream_t stream;
+    int n_sms;
+    bool failed; /* Then `failure` is the first thing that went wrong. */
+    errmsg failure;
+    cuda_resource *resources;
+    cudaGraphExec_t *graphs;
+    int n_graphs;
+
+    int n_threads;
+    op_shape shape; /* This and the rest are set by `prepare`. */
+    void *scratch;  /* Any operation may use it, and none finds it as it left it. */
+    size_t scratch_bytes;
+    cuda_gemm *gemm;
+    cuda_staging *staging;
+} cuda_device;
+
+static inline cuda_device *cuda_of(op_device *dev) { return (cuda_device *)dev; }
+
+/* Fills a zeroed device, and all of info but `numerics`, for which it returns the architecture (90 for sm_90). */
+bool cuda_device_open(cuda_device *d, int index, op_info *info, int *architecture, errmsg *err);
+void cuda_device_close(cuda_device *d); /* Releases what the device made, also after a failed open. */
+
+/* Records a failure, unless there is one already. cuda_ok does so for a bad status; `doing` completes "while ...".
+ * Both return whether the device is still sound. */
+bool cuda_fail(cuda_device *d, const char *doing, const char *reason);
+bool cuda_ok(cuda_device *d, cudaError_t status, const char *doing);
+
+/* What an allocation takes from the card. */
+uint64_t cuda_footprint(uint64_t n_bytes);
+
+/* These have the contracts of the op_backend members of the same names. */
+void *cuda_alloc(op_device *dev, size_t n_bytes, errmsg *err);
+void *cuda_alloc_host(op_device *dev, size_t n_bytes, errmsg *err);
+void cuda_upload(op_device *dev, void *to, const void *from, size_t n_bytes);
+void cuda_download(op_device *dev, void *to, const void *from, size_t n_bytes);
+void cuda_copy(op_device *dev, void *to, const void *from, size_t n_bytes);
+bool cuda_wait(op_device *dev, errmsg *err);
+int cuda_capture(op_device *dev, void (*fn)(void *), void *context, errmsg *err);
+void cuda_replay(op_device *dev, int graph);
+
+/* Zeroed host memory that lasts until the device closes. */
+void *cuda_keep(cuda_device *d, size_t n_bytes);

@@ -1,0 +1,34 @@
+/* Matrix products through cuBLASLt, with the same bits for a row in any batch.
+ *
+ * cuBLASLt promises nothing across row counts, so each shape gets a plan, made by experiment. One algorithm, the
+ * anchor, defines the bits. It is the first that works of those the heuristic offers for a fixed row count with
+ * split-K off, so it depends on the card and the library, and never on timing or on the worker's limits. Then each
+ * range of row counts takes the first of its own candidates that gives the anchor's bits in every row of several
+ * batches, or else an algorithm that a smaller range uses. */
+#pragma once
+
+#include "kernels/cuda/device.h"
+
+/* y [rows, n] = x [rows, k] W^T, for W [n, k]. W and x are BF16. */
+typedef struct {
+    int n, k;
+    op_type y_type; /* OP_BF16 or OP_F32 */
+    int max_rows;
+} cuda_gemm_shape;
+
+typedef struct cuda_gemm_plan cuda_gemm_plan;
+
+#define CUDA_GEMM_WORKSPACE_BYTES ((size_t)4 << 20)
+
+cuda_gemm *cuda_gemm_new(cuda_device *d, errmsg *err);
+void cuda_gemm_free(cuda_gemm *gemm); /* Accepts NULL. */
+size_t cuda_gemm_version(void);
+
+/* The device scratch that planning this shape takes. It is more than max_rows rows of y. */
+size_t cuda_gemm_scratch_bytes(cuda_gemm_shape shape);
+
+/* The plan lasts as long as the device. The first call for a shape overwrites w, which has room for W. */
+const cuda_gemm_plan *cuda_gemm_plan_for(cuda_gemm *gemm, cuda_gemm_shape shape, void *w, errmsg *err);
+
+/* Queues the product of 1 to max_rows rows. x and y are 16-byte aligned. */
+void cuda_gemm_run(cuda_gemm *gemm, const cuda_gemm_plan *plan, void *y, const void *x, const void *w, int n_rows);

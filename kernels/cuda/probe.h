@@ -1,0 +1,27 @@
+/* Data that shows the order in which a matrix product adds.
+ *
+ * The second half of each weight row repeats the first, and the second half of each input row is the first negated.
+ * Every exact result is zero, so what a product returns is its own rounding error, and even a BF16 output changes
+ * with any change of order. Input rows repeat every CUDA_PROBE_ROWS, so each place in a batch has a known answer. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { CUDA_PROBE_ROWS = 7 }; /* Shares no factor with any tile's size. */
+
+/* Both fill BF16 [n_rows, k]. k is a multiple of 16. */
+void cuda_probe_weights(cudaStream_t stream, void *w, int n_rows, int k);
+void cuda_probe_inputs(cudaStream_t stream, void *x, int n_rows, int k);
+
+/* Sets *differs to 1 unless y is `expected` over and over, and leaves it otherwise. Sizes are multiples of 16. */
+void cuda_probe_compare(cudaStream_t stream, int *differs, const void *y, size_t y_bytes, const void *expected,
+                        size_t expected_bytes);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,100 @@
+#include "kernels/cuda/launch.cuh"
+
+#include "kernels/cuda/rows.h"
+
+namespace {
+
+/* ---- Maps: a grid of rows by pieces of a row, and eight elements to a thread. ---- */
+
+constexpr int MAP_THREADS = 128;
+
+__device__ int map_column() { return 8 * (blockIdx.y * MAP_THREADS + threadIdx.x); }
+
+template <typename... Params, typename... Args>
+void launch_map(void (*kernel)(int, Params...), cudaStream_t stream, int n_rows, int width, Args... args) {
+    launch(kernel, dim3(n_rows, DIV_UP(width, 8 * MAP_THREADS)), MAP_THREADS, 0, stream, width, args...);
+}
+
+__global__ void embed(int width, float *residual, const bf16 *table, const uint32_t *tokens) {
+    size_t row = blockIdx.x;
+    int i = map_column();
+    if (i < width) store8(residual + row * width + i, load8(table + (size_t)tokens[row] * width + i));
+}
+
+__global__ void gather(int width, bf16 *y, const bf16 *x, const op_sample *samples) {
+    int from = samples[blockIdx.x].row, i = map_column();
+    if (i >= width) return;
+    uint4 values = make_uint4(0, 0, 0, 0);
+    if (from != OP_NONE) values = *reinterpret_cast<const uint4 *>(x + (size_t)from * width + i);
+    *reinterpret_cast<uint4 *>(y + (size_t)blockIdx.x * width + i) = values;
+}
+
+__global__ void glu(int width, bf16 *y, const bf16 *gate_up) {
+    size_t row = blockIdx.x;
+    int i = map_column();
+    if (i >= width) return;
+    float8 gate = load8(gate_up + 2 * row * width + i), up = load8(gate_up + (2 * row + 1) * width + i);
+#pragma unroll
+    for (int j = 0; j < 8; j++) up.v[j] *= silu(gate.v[j]);
+    store8(y + row * width + i, up);
+}
+
+/* ---- Norm ---- */
+
+constexpr int NORM_THREADS = 1024, NORM_PIECES = CUDA_MAX_HIDDEN / (8 * NORM_THREADS);
+
+/* residual += delta; y = weight * residual / sqrt(mean(residual^2) + eps).
+ *
+ * One block to a row. Of its T threads, t adds the squares of the eight elements at 8 t, then those at 8 (t + T).
+ * Each warp folds its lanes, and the warps' sums are folded likewise. T depends on the width alone. */
+__global__ void __launch_bounds__(NORM_THREADS)
+    add_norm(bf16 *y, float *residual, const bf16 *delta, const float *weight, int width, float eps) {
+    size_t row = (size_t)blockIdx.x * width;
+    float8 x[NORM_PIECES] = {}, scales[NORM_PIECES] = {};
+    float squares = 0;
+#pragma unroll
+    for (int p = 0; p < NORM_PIECES; p++) {
+        int i = 8 * (p * blockDim.x + threadIdx.x);
+        if (i >= width) continue;
+        x[p] = load8(residual + row + i);
+        scales[p] = load8(weight + i);
+        if (delta) {
+            float8 d = load8(delta + row + i);
+#pragma unroll
+            for (int j = 0; j < 8; j++) x[p].v[j] += d.v[j];
+            store8(residual + row + i, x[p]);
+        }
+#pragma unroll
+        for (int j = 0; j < 8; j++) squares = fmaf(x[p].v[j], x[p].v[j], squares);
+    }
+    float factor = rsqrtf(block_sum(squares, shared_memory<float>()) / width + eps);
+#pragma unroll
+    for (int p = 0; p < NORM_PIECES; p++) {
+        int i = 8 * (p * blockDim.x + threadIdx.x);
+        if (i >= width) continue;
+#pragma unroll
+        for (int j = 0; j < 8; j++) x[p].v[j] = x[p].v[j] * factor * scales[p].v[j];
+        store8(y + row + i, x[p]);
+    }
+}
+
+} // namespace
+
+void cuda_embed(cudaStream_t stream, float *residual, const void *table, int hidden, const op_batch *batch) {
+    launch_map(embed, stream, batch->n_rows, hidden, residual, (const bf16 *)table, batch->tokens);
+}
+
+void cuda_gather(cudaStream_t stream, op_act *y, const op_act *x, int hidden, const op_batch *batch) {
+    launch_map(gather, stream, batch->n_samples, hidden, (bf16 *)y, (const bf16 *)x, batch->samples);
+}
+
+void cuda_glu(cudaStream_t stream, op_act *y, const op_act *gate_up, int width, int n_rows) {
+    launch_map(glu, stream, n_rows, width, (bf16 *)y, (const bf16 *)gate_up);
+}
+
+void cuda_add_norm(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const op_act *delta,
+                   const float *weight, int n_rows) {
+    int n_threads = MIN(ROUND_UP(shape->hidden / 8, WARP), NORM_THREADS);
+    launch(add_norm, n_rows, n_threads, WARP * sizeof(float), stream, (bf16 *)y, residual, (const bf16 *)delta, weight,
+           shape->hidden, shape->eps);
+}

@@ -1,0 +1,24 @@
+/* The operations that work on each row alone. Each queues one kernel, for one row or more. Widths are multiples of 8. */
+#pragma once
+
+#include "kernels/ops.h"
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { CUDA_MAX_HIDDEN = 16384 }; /* add_norm holds a row in one block's registers. */
+
+void cuda_embed(cudaStream_t stream, float *residual, const void *table, int hidden, const op_batch *batch);
+void cuda_add_norm(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const op_act *delta,
+                   const float *weight, int n_rows);
+void cuda_gather(cudaStream_t stream, op_act *y, const op_act *x, int hidden, const op_batch *batch);
+
+/* y = silu(gate) * up.   gate_up: [n_rows, 2 * width]   y: [n_rows, width] */
+void cuda_glu(cudaStream_t stream, op_act *y, const op_act *gate_up, int width, int n_rows);
+
+#ifdef __cplusplus
+}
+#endif
