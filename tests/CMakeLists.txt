@@ -1,3 +1,4 @@
+enable_language(CXX) # For the CUDA emulator, which tests in several folders link.
 pkg_check_modules(cmocka REQUIRED QUIET IMPORTED_TARGET cmocka)
 
 # ballast_test(NAME SOURCES a.c [LIBS ...] [LABELS ...] [ARGS ...]): one cmocka program, one CTest entry.

@@ -1,0 +1,37 @@
+# The emulated build under tests/cuda compiles the same two lists.
+set(host_sources backend.c device.c gemm.c staging.c)
+set(kernel_sources attention.cu gdn.cu probe.cu rows.cu sample.cu)
+foreach(kind host kernel)
+  list(TRANSFORM ${kind}_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+  set_property(GLOBAL PROPERTY ballast_cuda_${kind}_sources ${${kind}_sources})
+endforeach()
+
+option(BALLAST_CUDA "Build libballast-cuda.so if CUDA 12 or later is installed" ON)
+if(NOT BALLAST_CUDA OR BALLAST_SANITIZE)
+  return()
+endif()
+find_package(CUDAToolkit 12 QUIET)
+if(NOT CUDAToolkit_FOUND)
+  return()
+endif()
+
+# nvcc refuses a host compiler newer than itself, and that must not stop the CPU build.
+set(ENV{CUDACXX} ${CUDAToolkit_NVCC_EXECUTABLE})
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  message(WARNING "${CUDAToolkit_NVCC_EXECUTABLE} cannot compile here, so Ballast is built for the CPU alone.")
+  return()
+endif()
+
+# Later cards compile the PTX that comes with sm_90.
+set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "GPU architectures")
+enable_language(CUDA)
+
+add_library(ballast-cuda SHARED ${host_sources} ${kernel_sources})
+set_target_properties(ballast-cuda PROPERTIES CUDA_STANDARD 17 C_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+# As on the host, a multiply-add is fused only where the source says so.
+target_compile_options(ballast-cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-lineinfo;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+target_link_libraries(ballast-cuda PRIVATE kernels_host CUDA::cudart_static CUDA::cublasLt)
+target_link_options(ballast-cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)

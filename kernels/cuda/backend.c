@@ -45,8 +45,8 @@ static op_device *open_device(const op_options *options, op_info *info, errmsg *
     d->n_threads = options->n_threads;
     /* The toolkit brings the maths functions, and cuBLASLt's heuristic counts the multiprocessors. */
     cudaRuntimeGetVersion(&toolkit);
-    snprintf(info->numerics, sizeof info->numerics, "cuda %d, sm_%d, %d SMs, toolkit %d, cuBLASLt %zu", NUMERICS_VERSION,
-             architecture, d->n_sms, toolkit, cuda_gemm_version());
+    snprintf(info->numerics, sizeof info->numerics, "cuda %d, sm_%d, %d SMs, toolkit %d, cuBLASLt %zu",
+             NUMERICS_VERSION, architecture, d->n_sms, toolkit, cuda_gemm_version());
     return (op_device *)d;
 }
 
@@ -143,7 +143,8 @@ static void matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w,
     for (int first = 0; first < n_rows; first += m->shape.max_rows) {
         int n = MIN(n_rows - first, m->shape.max_rows);
         char *to = (char *)y + op_type_bytes(m->shape.y_type) * first * width;
-        cuda_gemm_run(d->gemm, m->plan, glu ? d->scratch : to, (const uint16_t *)x + (size_t)first * m->shape.k, m->w, n);
+        cuda_gemm_run(d->gemm, m->plan, glu ? d->scratch : to, (const uint16_t *)x + (size_t)first * m->shape.k, m->w,
+                      n);
         if (glu) cuda_glu(d->stream, to, d->scratch, width, n);
     }
     check_launch(d, "launching matmul");

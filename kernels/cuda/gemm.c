@@ -52,10 +52,12 @@ static cublasStatus_t set_up(cuda_gemm *g) {
     cublasStatus_t status = cublasLtCreate(&g->library);
     if (!status) status = cublasLtMatmulDescCreate(&g->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
     if (!status)
-        status = cublasLtMatmulDescSetAttribute(g->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose);
+        status =
+            cublasLtMatmulDescSetAttribute(g->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose);
     if (!status) status = cublasLtMatmulPreferenceCreate(&g->preference);
     for (size_t i = 0; !status && i < COUNT_OF(wishes); i++)
-        status = cublasLtMatmulPreferenceSetAttribute(g->preference, wishes[i].name, wishes[i].value, wishes[i].n_bytes);
+        status =
+            cublasLtMatmulPreferenceSetAttribute(g->preference, wishes[i].name, wishes[i].value, wishes[i].n_bytes);
     return status;
 }
 
@@ -240,7 +242,8 @@ static bool make_plan(cuda_gemm *g, cuda_gemm_plan *plan, void *w, errmsg *err) 
 const cuda_gemm_plan *cuda_gemm_plan_for(cuda_gemm *g, cuda_gemm_shape shape, void *w, errmsg *err) {
     for (const cuda_gemm_plan *plan = g->plans; plan; plan = plan->next) {
         const cuda_gemm_shape *s = &plan->shape;
-        if (s->n == shape.n && s->k == shape.k && s->y_type == shape.y_type && s->max_rows >= shape.max_rows) return plan;
+        if (s->n == shape.n && s->k == shape.k && s->y_type == shape.y_type && s->max_rows >= shape.max_rows)
+            return plan;
     }
     cuda_gemm_plan *plan = cuda_keep(g->device, sizeof *plan);
     plan->shape = shape;

@@ -39,7 +39,9 @@ void launch_fill(cudaStream_t stream, void *to, int n_rows, int k, int period, u
 
 } // namespace
 
-void cuda_probe_weights(cudaStream_t stream, void *w, int n_rows, int k) { launch_fill(stream, w, n_rows, k, n_rows, 0); }
+void cuda_probe_weights(cudaStream_t stream, void *w, int n_rows, int k) {
+    launch_fill(stream, w, n_rows, k, n_rows, 0);
+}
 
 void cuda_probe_inputs(cudaStream_t stream, void *x, int n_rows, int k) {
     launch_fill(stream, x, n_rows, k, CUDA_PROBE_ROWS, 0x80008000u);

@@ -1,4 +1,5 @@
-/* The operations that work on each row alone. Each queues one kernel, for one row or more. Widths are multiples of 8. */
+/* The operations that work on each row alone. Each queues one kernel, for one row or more. Widths are multiples of 8.
+ */
 #pragma once
 
 #include "kernels/ops.h"

@@ -377,7 +377,8 @@ size_t cuda_sample_scratch_bytes(const op_shape *shape) {
 
 void cuda_sample(cudaStream_t stream, void *scratch, int n_vocab, const float *logits, const op_batch *batch) {
     int n_groups = DIV_UP(n_vocab, GROUP_TOKENS), n_warps = MIN(n_groups, SPREAD_WARPS);
-    job all = {logits, batch->samples, batch->biases, batch->seen, batch->results, (summary *)scratch, n_vocab, n_groups};
+    job all = {logits,         batch->samples,     batch->biases, batch->seen,
+               batch->results, (summary *)scratch, n_vocab,       n_groups};
     dim3 spread(batch->n_samples, DIV_UP(n_groups, n_warps));
     launch(summarise, spread, n_warps * WARP, 0, stream, all);
     launch(weigh, spread, n_warps * WARP, WARP * sizeof(u64), stream, all);

@@ -1,0 +1,22 @@
+add_subdirectory(emulator)
+
+# The real back end's sources, compiled for the host. It exports op_backend_cuda().
+get_property(host_sources GLOBAL PROPERTY ballast_cuda_host_sources)
+get_property(kernel_sources GLOBAL PROPERTY ballast_cuda_kernel_sources)
+set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
+add_library(kernels_cuda_emulated STATIC ${host_sources} ${kernel_sources})
+target_link_libraries(kernels_cuda_emulated PRIVATE cuda_emulator kernels_host)
+
+# test_NAME.c as the emulated test cuda_NAME, and as the program test_card_NAME, which tests/gpu/check.sh runs.
+function(cuda_test name)
+  ballast_test(cuda_${name} SOURCES test_${name}.c LIBS kernels_cuda_emulated kernels_check LABELS cuda-emulated)
+  target_compile_definitions(test_cuda_${name} PRIVATE EMULATED=1)
+  if(TARGET ballast-cuda)
+    add_executable(test_card_${name} test_${name}.c)
+    target_compile_definitions(test_card_${name} PRIVATE EMULATED=0)
+    target_link_libraries(test_card_${name} PRIVATE ballast-cuda kernels_check PkgConfig::cmocka)
+    set_target_properties(test_card_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  endif()
+endfunction()
+
+cuda_test(ops)

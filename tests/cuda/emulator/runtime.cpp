@@ -120,7 +120,8 @@ cudaError_t emu::launch(const cudaLaunchConfig_t &config, const void *kernel, st
     auto limit = shared_limits.find(kernel);
     if (n_bytes > (limit == shared_limits.end() ? DEFAULT_SHARED_BYTES : limit->second))
         return refuse(cudaErrorInvalidValue);
-    return enqueue(config.stream, [grid, block, n_bytes, body = std::move(body)] { run_grid(grid, block, n_bytes, body); });
+    return enqueue(config.stream,
+                   [grid, block, n_bytes, body = std::move(body)] { run_grid(grid, block, n_bytes, body); });
 }
 
 /* ---- The card ---- */
@@ -221,7 +222,8 @@ cudaError_t cudaFreeHost(void *memory) {
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n_bytes, cudaMemcpyKind kind, cudaStream_t stream) {
     lock held(mutex);
     if (!n_bytes) return cudaSuccess;
-    if (!in_place(to, n_bytes, kind != cudaMemcpyDeviceToHost) || !in_place(from, n_bytes, kind != cudaMemcpyHostToDevice))
+    if (!in_place(to, n_bytes, kind != cudaMemcpyDeviceToHost) ||
+        !in_place(from, n_bytes, kind != cudaMemcpyHostToDevice))
         return refuse(cudaErrorInvalidValue);
     return emu::enqueue(stream, [=] { memcpy(to, from, n_bytes); });
 }

@@ -74,7 +74,8 @@ void begin_switch([[maybe_unused]] fibre &from, [[maybe_unused]] const fibre &to
 
 void end_switch([[maybe_unused]] fibre &now, [[maybe_unused]] fibre *left) {
 #ifdef __SANITIZE_ADDRESS__
-    __sanitizer_finish_switch_fiber(now.asan_frames, left ? &left->stack : nullptr, left ? &left->stack_bytes : nullptr);
+    __sanitizer_finish_switch_fiber(now.asan_frames, left ? &left->stack : nullptr,
+                                    left ? &left->stack_bytes : nullptr);
 #endif
 }
 

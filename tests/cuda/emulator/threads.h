@@ -34,9 +34,9 @@ struct site {
 
 /* ---- For kernels, and for the stand-ins of instructions ---- */
 
-extern void *shared;         /* The running block's shared memory. */
-extern size_t shared_bytes;  /* Its size. */
-extern int thread;           /* The running thread's number in its block, below 1024; its lane is thread % 32. */
+extern void *shared;        /* The running block's shared memory. */
+extern size_t shared_bytes; /* Its size. */
+extern int thread;          /* The running thread's number in its block, below 1024; its lane is thread % 32. */
 
 /* Waits for all 32 lanes, which must name the same function and place. Then `combine` runs once, with each lane's
  * `mine`, and may read and write them all; then the lanes go on. */

@@ -21,8 +21,12 @@
 /* ---- Vectors. Their alignment is the card's, so UBSan reports an access that would fault there. ---- */
 
 #define EMU_VECTORS(name, T)                                                                                           \
-    struct alignas(8) name##2 { T x, y; };                                                                             \
-    struct alignas(16) name##4 { T x, y, z, w; };                                                                      \
+    struct alignas(8) name##2 {                                                                                        \
+        T x, y;                                                                                                        \
+    };                                                                                                                 \
+    struct alignas(16) name##4 {                                                                                       \
+        T x, y, z, w;                                                                                                  \
+    };                                                                                                                 \
     inline name##2 make_##name##2(T x, T y) { return {x, y}; }                                                         \
     inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 EMU_VECTORS(float, float)
