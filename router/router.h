@@ -15,6 +15,8 @@ typedef struct {
     int max_queued_requests;
     uint64_t max_queued_bytes;
     int worker_wait_seconds; /* How long a request waits while there is no worker at all. */
+    int heartbeat_seconds;
+    int send_timeout_seconds;
     int drain_seconds;
 } router_config;
 

@@ -1,0 +1,14 @@
+/* The HTTP API, in front of a fleet. All of it runs on the loop's thread, but for the reading of bodies. */
+#pragma once
+
+#include "router/fleet/fleet.h"
+#include "router/http/http.h"
+#include "router/router.h"
+
+typedef struct api api;
+
+api *api_new(struct event_base *base, const router_config *config, fleet *f, errmsg *err); /* Borrows all three. */
+void api_free(api *a);    /* Once the HTTP server is freed. Accepts NULL. */
+http_handler api_handle;  /* Its context is the api. */
+void api_drain(api *a);   /* Fails the readiness probe from now on. */
+void api_give_up(api *a); /* Ends every generation with an error. */

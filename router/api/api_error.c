@@ -1,0 +1,58 @@
+#include "router/api/api_error.h"
+
+#include "router/api/json_out.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+bool api_error_set(api_error *e, int status, const char *code, const char *format, ...) {
+    *e = (api_error){.status = status, .code = code};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(e->message.text, sizeof e->message.text, format, arguments);
+    va_end(arguments);
+    return false;
+}
+
+bool api_error_field(api_error *e, const char *param, const char *format, ...) {
+    errmsg problem;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(problem.text, sizeof problem.text, format, arguments);
+    va_end(arguments);
+    api_error_set(e, 400, NULL, "'%s' %s.", param, problem.text);
+    snprintf(e->param, sizeof e->param, "%s", param);
+    return false;
+}
+
+static const char *type_of(int status) {
+    if (status >= 500) return "server_error";
+    return status == 401 ? "authentication_error" : status == 403 ? "permission_error" : "invalid_request_error";
+}
+
+static void write_optional(buf *out, const char *key, const char *text) {
+    buf_printf(out, ",\"%s\":", key);
+    if (text && *text)
+        json_out_string(out, text);
+    else
+        json_out_literal(out, "null");
+}
+
+void api_error_write(const api_error *e, buf *out) {
+    json_out_literal(out, "{\"error\":{\"message\":");
+    json_out_string(out, e->message.text);
+    write_optional(out, "type", type_of(e->status));
+    write_optional(out, "param", e->param);
+    write_optional(out, "code", e->code);
+    json_out_literal(out, "}}");
+}
+
+void api_error_respond(const api_error *e, http_request *request) {
+    http_header headers[2] = {0};
+    if (e->status == 401) headers[0] = (http_header){"www-authenticate", "Bearer"};
+    if (e->status == 503) headers[0] = (http_header){"retry-after", "2"};
+    buf body = {0};
+    api_error_write(e, &body);
+    http_respond(request, e->status, "application/json", headers, body.data, body.len);
+    buf_free(&body);
+}

@@ -1,0 +1,301 @@
+#include "router/api/internal.h"
+
+#include "common/log.h"
+#include "common/util.h"
+#include "router/api/json_out.h"
+#include "router/api/openai.h"
+
+#include <event2/event.h>
+#include <inttypes.h>
+
+/* A stream with this much that the kernel has not taken is paused until all of it has gone. */
+#define PAUSE_BYTES (256 * KIB)
+/* When memory runs short, only whole replies larger than this are given up. */
+#define LARGE_REPLY_BYTES (4 * MIB)
+
+typedef struct call call;
+
+typedef struct {
+    fleet_job job; /* First, so that the fleet's pointer is the choice's. */
+    call *call;
+    decoder decoder;
+    openai_choice unsent;
+    bool has_started;
+    uint64_t first_token_ns, last_token_ns;
+} choice;
+
+struct call {
+    api *api;
+    http_request *request;
+    generation *g;
+    served_model *model;
+    char id[32];
+    char *client_id; /* From X-Request-Id, or NULL. */
+    buf head;        /* What the reply, or each chunk, starts with. */
+    token_usage usage;
+    size_t held_bytes, reply_bytes;
+    bool is_paused, reached_length;
+    uint64_t arrived_ns, first_token_ns, last_write_ns;
+    struct event *heartbeat;
+    LIST_ENTRY(call) next;
+    uint32_t n_choices, n_open;
+    choice choices[];
+};
+
+static double ms_between(uint64_t from_ns, uint64_t to_ns) { return (double)(to_ns - MIN(from_ns, to_ns)) / MS_NS; }
+
+static void log_ending(const call *c, const char *reason, const char *detail) {
+    log_info("%s ended: reason=%s prompt=%" PRIu64 " cached=%" PRIu64 " output=%" PRIu64
+             " first_token_ms=%.1f total_ms=%.1f%s%s%s%s",
+             c->id, reason, c->usage.prompt, c->usage.cached, c->usage.completion,
+             ms_between(c->arrived_ns, c->first_token_ns), ms_between(c->arrived_ns, clock_ns()),
+             c->client_id ? " request_id=" : "", c->client_id ? c->client_id : "", detail ? " error=" : "",
+             detail ? detail : "");
+}
+
+/* Every ending comes here, once the HTTP request has been given back. */
+static void close_call(call *c, const char *reason, const char *detail) {
+    log_ending(c, reason, detail);
+    for (uint32_t i = 0; i < c->n_choices; i++) {
+        fleet_cancel(c->api->fleet, &c->choices[i].job);
+        decoder_free(&c->choices[i].decoder);
+        openai_choice_free(&c->choices[i].unsent);
+    }
+    c->api->held_bytes -= c->held_bytes + c->reply_bytes;
+    LIST_REMOVE(c, next);
+    if (c->heartbeat) event_free(c->heartbeat);
+    generation_free(c->g);
+    served_model_release(c->model);
+    buf_free(&c->head);
+    free(c->client_id);
+    free(c);
+}
+
+static void client_left(void *context) {
+    call *c = context;
+    c->api->metrics.cancelled += c->n_open;
+    close_call(c, "cancelled", NULL);
+}
+
+/* A stream's transport is broken after the error, or some clients would count the stream as a success. */
+static void fail_call(call *c, int status, const char *code, const char *message) {
+    api_error e;
+    api_error_set(&e, status, code, "%s", message);
+    if (c->g->stream) {
+        buf event = {0};
+        json_out_literal(&event, "data: ");
+        api_error_write(&e, &event);
+        json_out_literal(&event, "\n\n");
+        http_write(c->request, event.data, event.len);
+        http_abort(c->request);
+        buf_free(&event);
+    } else {
+        api_error_respond(&e, c->request);
+    }
+    c->api->metrics.failed += c->n_open;
+    close_call(c, "error", message);
+}
+
+static void set_paused(call *c, bool paused) {
+    if (c->is_paused == paused) return;
+    c->is_paused = paused;
+    for (uint32_t i = 0; i < c->n_choices; i++) fleet_pause(c->api->fleet, &c->choices[i].job, paused);
+}
+
+static void client_caught_up(void *context) { set_paused(context, false); }
+
+/* ch is NULL for the chunk that carries the usage alone. */
+static void send_chunk(call *c, choice *ch, bool is_first) {
+    buf *out = &c->api->scratch;
+    out->len = 0;
+    buf_add(out, c->head.data, c->head.len);
+    if (ch) openai_write_choice(&ch->unsent, c->g, (uint32_t)(ch - c->choices), ch->decoder.finish, out);
+    openai_write_tail(c->g, !ch || c->g->continuous_usage ? &c->usage : NULL, is_first, out);
+    json_out_literal(out, "\n\n");
+    http_write(c->request, out->data, out->len);
+}
+
+static void end_stream(call *c) {
+    static const char done[] = "data: [DONE]\n\n";
+    if (c->g->include_usage) send_chunk(c, NULL, false);
+    http_write(c->request, done, sizeof done - 1);
+    http_end(c->request);
+}
+
+static void send_whole(call *c) {
+    for (uint32_t i = 0; i < c->n_choices; i++) {
+        if (i) buf_putc(&c->head, ',');
+        openai_write_choice(&c->choices[i].unsent, c->g, i, c->choices[i].decoder.finish, &c->head);
+        openai_choice_free(&c->choices[i].unsent);
+    }
+    openai_write_tail(c->g, &c->usage, true, &c->head);
+    http_header headers[] = {{"x-request-id", c->client_id ? c->client_id : c->id}, {0}};
+    http_respond(c->request, 200, "application/json", headers, c->head.data, c->head.len);
+}
+
+static void note_start(choice *ch, uint32_t cached_tokens, uint64_t now_ns) {
+    call *c = ch->call;
+    metrics *m = &c->api->metrics;
+    ch->has_started = true;
+    if (ch->job.choice == 0) c->usage.cached += cached_tokens; /* Usage counts each prompt once. */
+    m->prompt_tokens += ch->job.submit->n_prompt;
+    m->cached_tokens += cached_tokens;
+    histogram_add(&m->queue_ms, ms_between(c->arrived_ns, now_ns));
+}
+
+static void note_token_time(choice *ch, uint64_t now_ns) {
+    call *c = ch->call;
+    if (ch->first_token_ns) {
+        histogram_add(&c->api->metrics.between_tokens_ms, ms_between(ch->last_token_ns, now_ns));
+    } else {
+        histogram_add(&c->api->metrics.first_token_ms, ms_between(c->arrived_ns, now_ns));
+        ch->first_token_ns = now_ns;
+        if (!c->first_token_ns) c->first_token_ns = now_ns;
+    }
+    ch->last_token_ns = now_ns;
+}
+
+static void close_choice(choice *ch, uint64_t now_ns) {
+    call *c = ch->call;
+    metrics *m = &c->api->metrics;
+    uint32_t n_tokens = ch->decoder.n_tokens;
+    fleet_cancel(c->api->fleet, &ch->job);
+    c->n_open--;
+    c->reached_length |= ch->decoder.finish == DECODER_AT_LENGTH;
+    ++*(ch->decoder.finish == DECODER_AT_LENGTH ? &m->at_length : &m->stopped);
+    histogram_add(&m->whole_ms, ms_between(c->arrived_ns, now_ns));
+    if (n_tokens > 1) histogram_add(&m->per_token_ms, ms_between(ch->first_token_ns, now_ns) / (n_tokens - 1));
+    histogram_add(&m->prompt_length, ch->job.submit->n_prompt);
+    histogram_add(&m->output_length, n_tokens);
+}
+
+/* The first token that ends the choice cuts its text, log-probabilities and usage alike. */
+static void decode_output(choice *ch, const Pb__Output *output) {
+    call *c = ch->call;
+    decoder *d = &ch->decoder;
+    c->usage.reasoning -= d->n_reasoning_tokens;
+    size_t n = 0;
+    for (; n < output->n_tokens && d->finish == DECODER_RUNNING; n++) {
+        openai_add_token(&ch->unsent, c->g, output, n, d->n_characters);
+        decoder_feed(d, output->tokens[n]);
+    }
+    if (d->finish == DECODER_RUNNING && output->finish != PB__OUTPUT__FINISH__NONE)
+        decoder_end(d, output->finish == PB__OUTPUT__FINISH__STOP ? DECODER_STOPPED : DECODER_AT_LENGTH);
+    c->usage.reasoning += d->n_reasoning_tokens;
+    c->usage.completion += n;
+    c->api->metrics.generated_tokens += n;
+}
+
+/* Returns false if the reply has outgrown the server's memory limit. */
+static bool hold_reply(call *c, size_t more_bytes) {
+    c->reply_bytes += more_bytes;
+    c->api->held_bytes += more_bytes;
+    return c->reply_bytes < LARGE_REPLY_BYTES || c->api->held_bytes <= c->api->config->max_queued_bytes;
+}
+
+/* What writing a choice adds from its prompt. An id takes at most 7 bytes. */
+static size_t repeated_bytes(const call *c, const choice *ch) {
+    const generation_prompt *prompt = &c->g->prompts[(ch - c->choices) / c->g->n];
+    return prompt->echo.len + (c->g->return_token_ids ? prompt->encoded.ids.n * 7 : 0);
+}
+
+static void take_output(fleet_job *job, const Pb__Output *output, uint64_t now_ns) {
+    choice *ch = (choice *)job;
+    call *c = ch->call;
+    if (!ch->has_started) note_start(ch, output->cached_tokens, now_ns);
+    if (!output->n_tokens && output->finish == PB__OUTPUT__FINISH__NONE) return;
+    bool is_first = !c->first_token_ns, is_choices_first = !ch->first_token_ns;
+    size_t bytes_before = openai_choice_bytes(&ch->unsent);
+    note_token_time(ch, now_ns);
+    decode_output(ch, output);
+    if (c->g->stream) {
+        send_chunk(c, ch, is_first);
+        c->last_write_ns = now_ns;
+        if (http_unsent(c->request) > PAUSE_BYTES) set_paused(c, true);
+    } else if (!hold_reply(c, openai_choice_bytes(&ch->unsent) - bytes_before +
+                                  (is_choices_first ? repeated_bytes(c, ch) : 0))) {
+        fail_call(c, 503, "overloaded", "The reply is too large to hold in memory. Ask for it with \"stream\": true.");
+        return;
+    }
+    if (ch->decoder.finish == DECODER_RUNNING) return;
+    close_choice(ch, now_ns);
+    if (c->n_open) return;
+    if (c->g->stream)
+        end_stream(c);
+    else
+        send_whole(c);
+    close_call(c, c->reached_length ? "length" : "stop", NULL);
+}
+
+static void take_failure(fleet_job *job, fleet_failure kind, const char *message) {
+    call *c = ((choice *)job)->call;
+    if (kind == FLEET_UNAVAILABLE)
+        fail_call(c, 503, "no_worker", message);
+    else
+        fail_call(c, 500, "worker_error", message);
+}
+
+/* A bare line feed keeps a silent stream open, and unlike a comment it upsets no client's parser. */
+static void beat(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    call *c = context;
+    uint64_t now_ns = clock_ns(), period_ns = c->api->config->heartbeat_seconds * SECOND_NS;
+    if (now_ns - c->last_write_ns >= period_ns) {
+        http_write(c->request, "\n", 1);
+        c->last_write_ns = now_ns;
+    }
+    uint64_t wait_us = DIV_UP(c->last_write_ns + period_ns - now_ns, 1000);
+    struct timeval wait = {(time_t)(wait_us / 1000000), (suseconds_t)(wait_us % 1000000)};
+    evtimer_add(c->heartbeat, &wait);
+}
+
+static void begin_stream(call *c) {
+    http_header headers[] = {{"x-request-id", c->client_id ? c->client_id : c->id},
+                             {"cache-control", "no-cache"},
+                             {"x-accel-buffering", "no"},
+                             {0}};
+    http_begin(c->request, 200, "text/event-stream", headers);
+    json_out_literal(&c->head, "data: ");
+    c->last_write_ns = c->arrived_ns;
+    c->heartbeat = evtimer_new(c->api->base, beat, c);
+    CHECK(c->heartbeat);
+    beat(-1, 0, c);
+}
+
+static void add_choice(call *c, uint32_t index) {
+    static const fleet_job_handlers handlers = {take_output, take_failure};
+    const generation_prompt *prompt = &c->g->prompts[index / c->g->n];
+    choice *ch = &c->choices[index];
+    ch->call = c;
+    ch->job =
+        (fleet_job){.submit = &prompt->submit, .choice = index % c->g->n, .model = c->model, .handlers = &handlers};
+    decoder_init(&ch->decoder, &prompt->rules, openai_add_text, &ch->unsent);
+    if (ch->job.choice == 0) c->usage.prompt += prompt->submit.n_prompt;
+    fleet_add(c->api->fleet, &ch->job, c->arrived_ns);
+}
+
+void call_start(api *a, http_request *request, generation *g, served_model *model, uint64_t arrived_ns) {
+    uint32_t n = g->n_prompts * g->n;
+    size_t size = sizeof(call) + n * sizeof(choice);
+    call *c = mem_zalloc(1, size);
+    *c = (call){.api = a, .request = request, .g = g, .model = model, .arrived_ns = arrived_ns};
+    c->n_choices = c->n_open = n;
+    c->held_bytes = size + g->n_bytes;
+    a->held_bytes += c->held_bytes;
+    LIST_INSERT_HEAD(&a->calls, c, next);
+    snprintf(c->id, sizeof c->id, "%s-%016" PRIx64, g->dialect == DIALECT_CHAT ? "chatcmpl" : "cmpl",
+             rng_next(&a->id_state));
+    const char *client_id = http_request_header(request, "x-request-id");
+    if (client_id) c->client_id = mem_printf("%.128s", client_id);
+    for (uint32_t i = 0; i < n; i++) add_choice(c, i);
+    http_watch(request, client_left, client_caught_up, c);
+    if (g->stream) begin_stream(c);
+    openai_write_head(g, c->id, &c->head);
+}
+
+void api_give_up(api *a) {
+    for (call *c = LIST_FIRST(&a->calls), *after; c; c = after) {
+        after = LIST_NEXT(c, next);
+        fail_call(c, 503, "shutting_down", "The server is shutting down.");
+    }
+}

@@ -1,0 +1,320 @@
+#include "router/api/generation.h"
+
+#include "common/util.h"
+#include "router/api/json_in.h"
+#include "router/api/json_out.h"
+#include "router/api/prompt.h"
+
+#include <openssl/sha.h>
+#include <string.h>
+#include <sys/random.h>
+
+enum { COMPLETION_MAX_TOKENS = 16, MAX_SALT_BYTES = 1024 };
+#define MAX_REQUEST_BYTES (128 * MIB) /* Of ids and echoed text. */
+
+/* Below this, dividing logits by the temperature can overflow, and sampling is greedy in all but name. */
+#define MIN_TEMPERATURE 1e-5f
+
+/* The body as it is being read. Every prompt starts from this submit and these rules. */
+typedef struct {
+    const json_t *body;
+    generation *g;
+    api_error *e;
+    Pb__Submit submit;
+    decoder_rules rules;
+    bool echo;
+} reading;
+
+static bool is_set(const json_t *value) {
+    if (json_is_string(value)) return json_string_length(value) > 0;
+    if (json_is_array(value)) return json_array_size(value) > 0;
+    return value && !json_is_false(value);
+}
+
+/* Unknown fields are ignored, but ignoring one of these would give an answer to some other question. */
+static bool refuse_unsupported(const reading *r) {
+    static const char *const fields[] = {
+        "suffix",         "structured_outputs", "guided_json",       "guided_regex", "guided_choice",
+        "guided_grammar", "use_beam_search",    "allowed_token_ids", "bad_words",    "truncate_prompt_tokens",
+        "chat_template",  "prompt_embeds",      "prompt_logprobs",   "audio"};
+    for (size_t i = 0; i < COUNT_OF(fields); i++)
+        if (is_set(json_in_get(r->body, fields[i]))) return api_error_field(r->e, fields[i], "is not supported");
+    const json_t *format = json_in_get(r->body, "response_format");
+    if (format && !json_in_is(json_in_get(format, "type"), "text"))
+        return api_error_field(r->e, "response_format", "is supported only as {\"type\": \"text\"}");
+    static const char *const tool_fields[] = {"tool_choice", "function_call"};
+    for (size_t i = 0; i < COUNT_OF(tool_fields); i++) {
+        const json_t *choice = json_in_get(r->body, tool_fields[i]);
+        if (choice && !json_in_is(choice, "auto") && !json_in_is(choice, "none"))
+            return api_error_field(r->e, tool_fields[i], "is supported only as \"auto\" or \"none\"");
+    }
+    return true;
+}
+
+static bool read_sampling(reading *r) {
+    const Pb__Card *card = r->g->model->card;
+    Pb__Sampling *s = r->submit.sampling = &r->g->sampling;
+    *s = *card->defaults;
+    int64_t top_k = s->top_k;
+    if (!json_in_float(r->body, "temperature", 0, 100, &s->temperature, r->e) ||
+        !json_in_integer(r->body, "top_k", -1, INT64_MAX, &top_k, r->e) ||
+        !json_in_float(r->body, "top_p", 0, 1, &s->top_p, r->e) ||
+        !json_in_float(r->body, "min_p", 0, 1, &s->min_p, r->e) ||
+        !json_in_float(r->body, "repetition_penalty", 0.01, 100, &s->repetition_penalty, r->e) ||
+        !json_in_float(r->body, "frequency_penalty", -2, 2, &s->frequency_penalty, r->e) ||
+        !json_in_float(r->body, "presence_penalty", -2, 2, &s->presence_penalty, r->e))
+        return false;
+    s->top_k = top_k < 0 || top_k >= card->n_vocab ? 0 : (uint32_t)top_k;
+    if (s->temperature < MIN_TEMPERATURE || s->top_p == 0) s->temperature = 0, s->top_p = 1;
+    return true;
+}
+
+static void draw(void *to, size_t n_bytes) { CHECK(getrandom(to, n_bytes, 0) == (ssize_t)n_bytes); }
+
+static bool read_choices(reading *r) {
+    uint64_t drawn;
+    draw(&drawn, sizeof drawn);
+    r->g->seed = (int64_t)(drawn >> 11); /* 53 bits, which JavaScript can send back. */
+    int64_t n = 1, best_of = 1;
+    if (!json_in_integer(r->body, "seed", INT64_MIN, INT64_MAX, &r->g->seed, r->e) ||
+        !json_in_integer(r->body, "n", 1, GENERATION_MAX_N, &n, r->e) ||
+        !json_in_integer(r->body, "best_of", 1, GENERATION_MAX_N, &best_of, r->e))
+        return false;
+    r->submit.seed = (uint64_t)r->g->seed;
+    r->g->n = (uint32_t)n;
+    return best_of <= n || api_error_field(r->e, "best_of", "is not supported above 'n'");
+}
+
+static bool read_lengths(reading *r) {
+    int64_t min = 0, max = r->g->dialect == DIALECT_COMPLETION ? COMPLETION_MAX_TOKENS : INT64_MAX;
+    if (!json_in_integer(r->body, "max_tokens", 1, INT64_MAX, &max, r->e) ||
+        !json_in_integer(r->body, "max_completion_tokens", 1, INT64_MAX, &max, r->e) ||
+        !json_in_integer(r->body, "min_tokens", 0, max, &min, r->e))
+        return false;
+    r->submit.max_tokens = (uint32_t)MIN(max, UINT32_MAX);
+    r->submit.min_tokens = (uint32_t)MIN(min, UINT32_MAX);
+    return true;
+}
+
+typedef struct {
+    uint32_t token;
+    float bias;
+} token_bias;
+
+static int by_token(const void *a, const void *b) {
+    uint32_t x = ((const token_bias *)a)->token, y = ((const token_bias *)b)->token;
+    return (x > y) - (x < y);
+}
+
+/* Only the plain decimal form, so that no two keys name one token. */
+static bool parse_token(const char *key, uint32_t n_vocab, uint32_t *token) {
+    size_t len = strspn(key, "0123456789");
+    if (!len || len > 9 || key[len] || (len > 1 && *key == '0')) return false;
+    *token = (uint32_t)strtoul(key, NULL, 10);
+    return *token < n_vocab;
+}
+
+static bool read_biases(reading *r) {
+    json_t *object = (json_t *)json_in_get(r->body, "logit_bias"), *value;
+    if (!object) return true;
+    if (!json_is_object(object) || json_object_size(object) > LINK_MAX_BIASES)
+        return api_error_field(r->e, "logit_bias", "must be an object of at most %d entries", LINK_MAX_BIASES);
+    generation *g = r->g;
+    token_bias entries[LINK_MAX_BIASES];
+    size_t n = 0;
+    const char *key;
+    json_object_foreach(object, key, value) {
+        if (!parse_token(key, g->model->card->n_vocab, &entries[n].token))
+            return api_error_field(r->e, "logit_bias", "must have token ids from 0 to %u as keys, not '%.32s'",
+                                   g->model->card->n_vocab - 1, key);
+        double bias = json_number_value(value);
+        if (!json_is_number(value) || bias < -100 || bias > 100)
+            return api_error_field(r->e, "logit_bias", "must have numbers from -100 to 100 as values");
+        entries[n++].bias = (float)bias;
+    }
+    qsort(entries, n, sizeof *entries, by_token);
+    for (size_t i = 0; i < n; i++) {
+        vec_push(&g->bias_tokens, entries[i].token);
+        vec_push(&g->biases, entries[i].bias);
+    }
+    r->submit.n_bias_tokens = r->submit.n_biases = n;
+    r->submit.bias_tokens = g->bias_tokens.at;
+    r->submit.biases = g->biases.at;
+    return true;
+}
+
+static bool read_stop_tokens(reading *r) {
+    generation *g = r->g;
+    bool ignore_eos = false;
+    const json_t *given = json_in_get(r->body, "stop_token_ids");
+    size_t room = LINK_MAX_STOP_TOKENS - g->model->eos_tokens.n;
+    if (json_array_size(given) > room) return api_error_field(r->e, "stop_token_ids", "may hold at most %zu ids", room);
+    if (!json_in_bool(r->body, "ignore_eos", &ignore_eos, r->e) ||
+        (given && !json_in_ids(given, "stop_token_ids", g->model->card->n_vocab, &g->stop_tokens, r->e)))
+        return false;
+    for (size_t i = 0; !ignore_eos && i < g->model->eos_tokens.n; i++)
+        vec_push(&g->stop_tokens, g->model->eos_tokens.at[i]);
+    r->rules.stop_tokens = r->submit.stop_tokens = g->stop_tokens.at;
+    r->rules.n_stop_tokens = r->submit.n_stop_tokens = g->stop_tokens.n;
+    return true;
+}
+
+static bool read_stop_strings(reading *r) {
+    generation *g = r->g;
+    const json_t *given = json_in_get(r->body, "stop");
+    size_t n = json_is_array(given) ? json_array_size(given) : given != NULL;
+    if (n > STOP_STRINGS_MAX) return api_error_field(r->e, "stop", "may hold at most %d strings", STOP_STRINGS_MAX);
+    for (size_t i = 0; i < n; i++) {
+        const json_t *stop = json_is_array(given) ? json_array_get(given, i) : given;
+        size_t len = json_string_length(stop);
+        if (!json_is_string(stop) || len > STOP_STRING_MAX_BYTES)
+            return api_error_field(r->e, "stop", "must be a string of at most %d bytes, or an array of them",
+                                   STOP_STRING_MAX_BYTES);
+        if (len) vec_push(&g->stops, stop_string_make(json_string_value(stop), len));
+        g->n_bytes += len * (1 + sizeof(uint16_t));
+    }
+    r->rules.stops = g->stops.at;
+    r->rules.n_stops = g->stops.n;
+    return true;
+}
+
+static bool read_logprobs(reading *r) {
+    int64_t n_top = 0;
+    bool wanted = false;
+    if (r->g->dialect == DIALECT_CHAT) {
+        if (!json_in_bool(r->body, "logprobs", &wanted, r->e) ||
+            !json_in_integer(r->body, "top_logprobs", 0, LINK_MAX_TOP_LOGPROBS, &n_top, r->e))
+            return false;
+        if (n_top && !wanted) return api_error_field(r->e, "top_logprobs", "needs 'logprobs' to be true");
+    } else {
+        wanted = is_set(json_in_get(r->body, "logprobs"));
+        if (!json_is_false(json_in_get(r->body, "logprobs")) &&
+            !json_in_integer(r->body, "logprobs", 0, LINK_MAX_TOP_LOGPROBS, &n_top, r->e))
+            return false;
+    }
+    r->submit.logprobs = wanted;
+    r->submit.top_logprobs = MIN((uint32_t)n_top, r->g->model->card->n_vocab);
+    return true;
+}
+
+static bool read_reply_options(reading *r) {
+    generation *g = r->g;
+    const json_t *options = json_in_get(r->body, "stream_options");
+    if (options && !json_is_object(options)) return api_error_field(r->e, "stream_options", "must be an object");
+    r->rules.skip_special_tokens = true;
+    if (!json_in_bool(r->body, "stream", &g->stream, r->e) ||
+        !json_in_bool(options, "stream_options.include_usage", &g->include_usage, r->e) ||
+        !json_in_bool(options, "stream_options.continuous_usage_stats", &g->continuous_usage, r->e) ||
+        !json_in_bool(r->body, "return_token_ids", &g->return_token_ids, r->e) ||
+        !json_in_bool(r->body, "return_tokens_as_token_ids", &g->tokens_as_ids, r->e) ||
+        !json_in_bool(r->body, "skip_special_tokens", &r->rules.skip_special_tokens, r->e) ||
+        !json_in_bool(r->body, "include_stop_str_in_output", &r->rules.include_stop, r->e) ||
+        !json_in_bool(r->body, "echo", &r->echo, r->e))
+        return false;
+    if (r->echo && (g->dialect == DIALECT_CHAT || r->submit.logprobs))
+        return api_error_field(r->e, "echo", "is supported only on /v1/completions, and without 'logprobs'");
+    return true;
+}
+
+static bool read_partition(reading *r, const char *tenant) {
+    const json_t *salt = NULL;
+    bool cache_prompt = true;
+    if (!json_in_string(r->body, "cache_salt", &salt, r->e) ||
+        !json_in_bool(r->body, "cache_prompt", &cache_prompt, r->e))
+        return false;
+    if (json_string_length(salt) > MAX_SALT_BYTES)
+        return api_error_field(r->e, "cache_salt", "may be at most %d bytes long", MAX_SALT_BYTES);
+    if (cache_prompt && !tenant && !salt) return true;
+    r->submit.cache_partition = (ProtobufCBinaryData){LINK_PARTITION_BYTES, r->g->partition};
+    if (!cache_prompt) {
+        draw(r->g->partition, LINK_PARTITION_BYTES);
+        return true;
+    }
+    buf owner = {0};
+    buf_puts(&owner, tenant ? tenant : "");
+    buf_putc(&owner, 0);
+    if (salt) buf_add(&owner, json_string_value(salt), json_string_length(salt));
+    uint8_t digest[SHA256_DIGEST_LENGTH];
+    SHA256((const uint8_t *)owner.data, owner.len, digest);
+    memcpy(r->g->partition, digest, LINK_PARTITION_BYTES);
+    buf_free(&owner);
+    return true;
+}
+
+static void complete_prompt(const reading *r, generation_prompt *p) {
+    Pb__Submit *submit = &p->submit;
+    *submit = r->submit;
+    submit->tokens = p->encoded.ids.at;
+    submit->n_tokens = submit->n_prompt = (uint32_t)p->encoded.ids.n;
+    submit->marks = p->encoded.marks;
+    submit->n_marks = p->encoded.n_marks;
+    p->rules = r->rules;
+    p->rules.tokenizer = r->g->model->tokenizer;
+    p->rules.reasoning = p->encoded.reasoning;
+    p->rules.max_tokens = submit->max_tokens =
+        MIN(submit->max_tokens, r->g->model->card->max_model_len - submit->n_prompt);
+    p->rules.min_tokens = submit->min_tokens = MIN(submit->min_tokens, submit->max_tokens);
+    r->g->n_bytes += sizeof *p + p->encoded.ids.cap * sizeof(uint32_t) + p->echo.cap;
+}
+
+/* value is NULL for a chat. */
+static bool read_prompt(const reading *r, const json_t *value, generation_prompt *p) {
+    const served_model *model = r->g->model;
+    prompt_limit limit = {model->card->max_model_len - 1, .is_context = true};
+    if (!(value ? prompt_from_value(model, r->body, value, limit, &p->encoded, r->e)
+                : prompt_from_messages(model, r->body, limit, &p->encoded, r->e)))
+        return false;
+    if (!p->encoded.ids.n) return api_error_field(r->e, value ? "prompt" : "messages", "must not be empty");
+    if (r->echo && json_is_string(value))
+        json_out_escaped(&p->echo, json_string_value(value), json_string_length(value));
+    else if (r->echo && !prompt_write_text(model, &p->encoded.ids, "prompt", &p->echo, r->e))
+        return false;
+    complete_prompt(r, p);
+    return true;
+}
+
+static bool read_prompts(const reading *r) {
+    generation *g = r->g;
+    const json_t *given = g->dialect == DIALECT_CHAT ? NULL : json_in_get(r->body, "prompt");
+    if (g->dialect == DIALECT_COMPLETION && !given) return api_error_field(r->e, "prompt", "is required");
+    const json_t *first = json_array_get(given, 0);
+    bool is_list = json_is_string(first) || json_is_array(first);
+    size_t n = is_list ? json_array_size(given) : 1;
+    if (n * g->n > GENERATION_MAX_CHOICES)
+        return api_error_field(r->e, "prompt", "and 'n' may ask for at most %d choices in all", GENERATION_MAX_CHOICES);
+    g->prompts = mem_zalloc(n, sizeof *g->prompts);
+    g->n_prompts = (uint32_t)n;
+    for (size_t i = 0; i < n; i++) {
+        if (!read_prompt(r, is_list ? json_array_get(given, i) : given, &g->prompts[i])) return false;
+        if (g->n_bytes > MAX_REQUEST_BYTES) return api_error_field(r->e, "prompt", "holds too much; send it in parts");
+    }
+    return true;
+}
+
+generation *generation_parse(const json_t *body, dialect d, const served_model *model, const char *tenant,
+                             api_error *e) {
+    generation *g = mem_zalloc(1, sizeof *g);
+    *g = (generation){.dialect = d, .model = model, .n_bytes = sizeof *g};
+    reading r = {.body = body, .g = g, .e = e, .submit = PB__SUBMIT__INIT};
+    if (refuse_unsupported(&r) && read_sampling(&r) && read_choices(&r) && read_lengths(&r) && read_biases(&r) &&
+        read_stop_tokens(&r) && read_stop_strings(&r) && read_logprobs(&r) && read_reply_options(&r) &&
+        read_partition(&r, tenant) && read_prompts(&r))
+        return g;
+    generation_free(g);
+    return NULL;
+}
+
+void generation_free(generation *g) {
+    if (!g) return;
+    for (size_t i = 0; i < g->n_prompts; i++) {
+        free(g->prompts[i].encoded.ids.at);
+        buf_free(&g->prompts[i].echo);
+    }
+    for (size_t i = 0; i < g->stops.n; i++) stop_string_free(&g->stops.at[i]);
+    free(g->prompts);
+    free(g->stops.at);
+    free(g->stop_tokens.at);
+    free(g->bias_tokens.at);
+    free(g->biases.at);
+    free(g);
+}

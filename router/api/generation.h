@@ -1,0 +1,41 @@
+/* A request to generate, checked and tokenized: what to submit, how to decode it and how to word the reply. */
+#pragma once
+
+#include "router/api/api_error.h"
+#include "router/fleet/served_model.h"
+#include "router/output/decoder.h"
+
+enum { GENERATION_MAX_N = 128, GENERATION_MAX_CHOICES = 2048 };
+
+typedef enum { DIALECT_CHAT, DIALECT_COMPLETION } dialect;
+
+typedef struct {
+    chat_prompt encoded;
+    Pb__Submit submit;
+    decoder_rules rules;
+    buf echo; /* Text to put before each choice, escaped for JSON. */
+} generation_prompt;
+
+typedef struct {
+    dialect dialect;
+    const served_model *model;
+    generation_prompt *prompts;
+    uint32_t n_prompts;
+    uint32_t n; /* Choices for each prompt. */
+    int64_t seed;
+    bool stream, include_usage, continuous_usage;
+    bool return_token_ids, tokens_as_ids;
+    size_t n_bytes; /* About how much memory it holds. */
+
+    /* What the prompts' submits and rules point to. */
+    Pb__Sampling sampling;
+    id_vec stop_tokens, bias_tokens;
+    VEC(float) biases;
+    VEC(stop_string) stops;
+    uint8_t partition[LINK_PARTITION_BYTES];
+} generation;
+
+/* tenant is the API key, or NULL. The model must outlive the result. Slow for long inputs, and fit for any thread. */
+generation *generation_parse(const json_t *body, dialect d, const served_model *model, const char *tenant,
+                             api_error *e);
+void generation_free(generation *g); /* Accepts NULL. */

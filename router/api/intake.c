@@ -1,0 +1,164 @@
+#include "router/api/internal.h"
+
+#include "common/log.h"
+#include "common/util.h"
+#include "router/api/json_in.h"
+#include "router/api/json_out.h"
+#include "router/api/prompt.h"
+
+#include <stdatomic.h>
+#include <string.h>
+
+/* Few threads take large bodies, which bounds the memory of the trees being built. */
+static const struct {
+    size_t max_body_bytes;
+    int n_threads;
+} lanes[API_N_LANES] = {{64 * KIB, 2}, {2 * MIB, 2}, {SIZE_MAX, 1}};
+
+typedef struct intake intake;
+typedef bool body_reader(intake *in, const json_t *body);
+
+struct intake {
+    work_item item;
+    api *api;
+    http_request *request;
+    atomic_bool is_gone;
+    uint64_t arrived_ns;
+    size_t n_bytes;
+
+    /* The lane's thread reads these, */
+    body_reader *read;
+    served_model *model;
+    const char *tenant;
+    buf body;
+    /* and fills one of these. */
+    generation *generation;
+    buf reply;
+    api_error error;
+};
+
+static bool read_chat(intake *in, const json_t *body) {
+    return (in->generation = generation_parse(body, DIALECT_CHAT, in->model, in->tenant, &in->error)) != NULL;
+}
+
+static bool read_completion(intake *in, const json_t *body) {
+    return (in->generation = generation_parse(body, DIALECT_COMPLETION, in->model, in->tenant, &in->error)) != NULL;
+}
+
+static bool read_tokenize(intake *in, const json_t *body) {
+    prompt_limit limit = {.max_tokens = JSON_IN_MAX_VALUES};
+    chat_prompt prompt = {0};
+    bool encoded = json_in_get(body, "messages")
+                       ? prompt_from_messages(in->model, body, limit, &prompt, &in->error)
+                       : prompt_from_value(in->model, body, json_in_get(body, "prompt"), limit, &prompt, &in->error);
+    if (encoded) {
+        buf_printf(&in->reply, "{\"count\":%zu,\"max_model_len\":%u,\"tokens\":", prompt.ids.n,
+                   in->model->card->max_model_len);
+        json_out_ids(&in->reply, prompt.ids.at, prompt.ids.n);
+        buf_putc(&in->reply, '}');
+    }
+    free(prompt.ids.at);
+    return encoded;
+}
+
+static bool read_detokenize(intake *in, const json_t *body) {
+    id_vec ids = {0};
+    json_out_literal(&in->reply, "{\"prompt\":\"");
+    bool decoded = json_in_ids(json_in_get(body, "tokens"), "tokens", in->model->card->n_vocab, &ids, &in->error) &&
+                   prompt_write_text(in->model, &ids, "tokens", &in->reply, &in->error);
+    json_out_literal(&in->reply, "\"}");
+    free(ids.at);
+    return decoded;
+}
+
+static void read_body(work_item *item) {
+    intake *in = (intake *)item;
+    if (in->is_gone) return;
+    json_t *body = json_in_parse(&in->body, &in->error);
+    buf_free(&in->body);
+    const json_t *name = NULL;
+    if (body && json_in_string(body, "model", &name, &in->error) &&
+        api_check_model_name(in->model, json_string_value(name), json_string_length(name), &in->error))
+        in->read(in, body);
+    json_decref(body);
+}
+
+/* A request that is over a limit on its own passes when it is alone, so that a retry can always succeed. */
+static bool has_room(const api *a, size_t n_ahead, size_t n_choices, size_t n_bytes, api_error *e) {
+    if ((!n_ahead || n_ahead + n_choices <= (size_t)a->config->max_queued_requests) &&
+        (!a->held_bytes || a->held_bytes + n_bytes <= a->config->max_queued_bytes))
+        return true;
+    return api_error_set(e, 503, "overloaded", "The server's queue is full. Try again shortly.");
+}
+
+static void conclude(intake *in) {
+    api *a = in->api;
+    generation *g = in->generation;
+    if (in->error.status ||
+        (g && !has_room(a, fleet_count(a->fleet).queued, g->n_prompts * g->n, g->n_bytes, &in->error))) {
+        api_refuse(a, in->request, &in->error);
+    } else if (g) {
+        call_start(a, in->request, g, served_model_retain(in->model), in->arrived_ns);
+        in->generation = NULL;
+    } else {
+        api_respond_json(in->request, &in->reply);
+    }
+}
+
+static void body_was_read(work_item *item) {
+    intake *in = (intake *)item;
+    in->api->n_reading--;
+    in->api->held_bytes -= in->n_bytes;
+    if (!in->is_gone) conclude(in);
+    generation_free(in->generation);
+    served_model_release(in->model);
+    buf_free(&in->body);
+    buf_free(&in->reply);
+    free(in);
+}
+
+static void client_left(void *context) {
+    intake *in = context;
+    in->is_gone = true;
+    in->api->metrics.cancelled += in->read == read_chat || in->read == read_completion;
+    log_info("a request ended before its body was parsed: reason=cancelled");
+}
+
+static void accept_body(api *a, http_request *request, body_reader *read) {
+    served_model *model;
+    api_error e;
+    if (!api_find_model(a, &model, &e) ||
+        !has_room(a, fleet_count(a->fleet).queued + a->n_reading, 1, request->body.len, &e)) {
+        api_refuse(a, request, &e);
+        return;
+    }
+    intake *in = mem_zalloc(1, sizeof *in);
+    in->item = (work_item){.run = read_body, .done = body_was_read};
+    in->api = a;
+    in->request = request;
+    in->arrived_ns = clock_ns();
+    in->read = read;
+    in->model = served_model_retain(model);
+    in->tenant = a->config->api_key;
+    in->body = request->body;
+    request->body = (buf){0};
+    in->n_bytes = in->body.len;
+    a->n_reading++;
+    a->held_bytes += in->n_bytes;
+    http_watch(request, client_left, NULL, in);
+    int lane = 0;
+    while (in->n_bytes > lanes[lane].max_body_bytes) lane++;
+    work_queue_add(a->lanes[lane], &in->item);
+}
+
+void intake_chat(api *a, http_request *request) { accept_body(a, request, read_chat); }
+void intake_completion(api *a, http_request *request) { accept_body(a, request, read_completion); }
+void intake_tokenize(api *a, http_request *request) { accept_body(a, request, read_tokenize); }
+void intake_detokenize(api *a, http_request *request) { accept_body(a, request, read_detokenize); }
+
+bool intake_start(api *a, errmsg *err) {
+    json_object_seed(0); /* Before any thread makes an object. */
+    for (int i = 0; i < API_N_LANES; i++)
+        if (!(a->lanes[i] = work_queue_new(a->base, lanes[i].n_threads, err))) return false;
+    return true;
+}

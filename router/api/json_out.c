@@ -1,0 +1,67 @@
+#include "router/api/json_out.h"
+
+#include "router/output/utf8_stream.h"
+
+#include <string.h>
+
+/* U+0085, U+2028 and U+2029 are legal in a string, but clients that split lines by Unicode's rules break there. */
+static size_t line_separator_at(const uint8_t *text, unsigned *code) {
+    if (text[0] == 0xc2 && text[1] == 0x85) {
+        *code = 0x85;
+        return 2;
+    }
+    if (text[0] != 0xe2 || text[1] != 0x80 || (text[2] & 0xfe) != 0xa8) return 0;
+    *code = 0x2028 | (text[2] & 1);
+    return 3;
+}
+
+static void add_escape(buf *out, unsigned code) {
+    switch (code) {
+    case '"': json_out_literal(out, "\\\""); break;
+    case '\\': json_out_literal(out, "\\\\"); break;
+    case '\n': json_out_literal(out, "\\n"); break;
+    case '\t': json_out_literal(out, "\\t"); break;
+    default: buf_printf(out, "\\u%04x", code);
+    }
+}
+
+void json_out_escaped(buf *out, const char *utf8, size_t len) {
+    const uint8_t *text = (const uint8_t *)utf8;
+    size_t copied = 0;
+    for (size_t at = 0; at < len; at++) {
+        unsigned code = text[at];
+        size_t n = code < 0x20 || code == '"' || code == '\\' ? 1 : line_separator_at(text + at, &code);
+        if (!n) continue;
+        buf_add(out, text + copied, at - copied);
+        add_escape(out, code);
+        copied = at + n;
+    }
+    if (copied < len) buf_add(out, text + copied, len - copied);
+}
+
+void json_out_string(buf *out, const char *text) {
+    buf valid = {0};
+    utf8_stream stream = {0};
+    utf8_stream_feed(&stream, text, strlen(text), &valid);
+    utf8_stream_end(&stream, &valid);
+    buf_putc(out, '"');
+    json_out_escaped(out, valid.data, valid.len);
+    buf_putc(out, '"');
+    buf_free(&valid);
+}
+
+void json_out_count(buf *out, uint64_t n) {
+    char digits[20], *end = digits + sizeof digits, *first = end;
+    do *--first = (char)('0' + n % 10);
+    while (n /= 10);
+    buf_add(out, first, (size_t)(end - first));
+}
+
+void json_out_ids(buf *out, const uint32_t *ids, size_t n) {
+    buf_putc(out, '[');
+    for (size_t i = 0; i < n; i++) {
+        if (i) buf_putc(out, ',');
+        json_out_count(out, ids[i]);
+    }
+    buf_putc(out, ']');
+}

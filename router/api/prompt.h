@@ -1,0 +1,21 @@
+/* From a request's fields to token ids, and back to text. Slow for long inputs, and fit for any thread. */
+#pragma once
+
+#include "router/api/api_error.h"
+#include "router/fleet/served_model.h"
+
+/* How long a prompt may be, and whether that is the model's context or a limit of the route. */
+typedef struct {
+    size_t max_tokens;
+    bool is_context;
+} prompt_limit;
+
+/* Both fill a zeroed prompt. The caller frees its ids.at, even after a failure. */
+bool prompt_from_messages(const served_model *model, const json_t *body, prompt_limit limit, chat_prompt *prompt,
+                          api_error *e);
+/* value is a string or an array of ids, from the field "prompt" of body. */
+bool prompt_from_value(const served_model *model, const json_t *body, const json_t *value, prompt_limit limit,
+                       chat_prompt *prompt, api_error *e);
+
+/* Appends the ids' text, escaped for JSON. Fails if there is too much of it. */
+bool prompt_write_text(const served_model *model, const id_vec *ids, const char *field, buf *out, api_error *e);

@@ -1,0 +1,118 @@
+#include "router/api/internal.h"
+
+#include "common/log.h"
+#include "common/util.h"
+#include "router/api/access.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+
+typedef struct {
+    const char *method;
+    const char *path; /* One that ends in a slash is a prefix. */
+    api_route *answer;
+    access_level access;
+} route;
+
+static const route routes[] = {
+    {"POST", "/v1/chat/completions", intake_chat, ACCESS_CLIENT},
+    {"POST", "/v1/completions", intake_completion, ACCESS_CLIENT},
+    {"POST", "/tokenize", intake_tokenize, ACCESS_CLIENT},
+    {"POST", "/detokenize", intake_detokenize, ACCESS_CLIENT},
+    {"GET", "/v1/models", status_models, ACCESS_CLIENT},
+    {"GET", "/v1/models/", status_model, ACCESS_CLIENT},
+    {"GET", "/health", status_health, ACCESS_OPEN},
+    {"GET", "/livez", status_live, ACCESS_OPEN},
+    {"GET", "/metrics", status_metrics, ACCESS_OPEN},
+    {"GET", "/admin/status", status_summary, ACCESS_ADMIN},
+    {"GET", "/admin/workers", status_workers, ACCESS_ADMIN},
+    {"POST", "/reset_prefix_cache", status_reset_cache, ACCESS_ADMIN},
+    {"POST", "/flush_cache", status_reset_cache, ACCESS_ADMIN},
+    /* Benchmark sweeps also empty these two caches, which do not exist here. */
+    {"POST", "/reset_mm_cache", status_live, ACCESS_ADMIN},
+    {"POST", "/reset_encoder_cache", status_live, ACCESS_ADMIN},
+};
+
+static const route *find_route(const char *path) {
+    for (const route *r = routes; r < routes + COUNT_OF(routes); r++) {
+        size_t len = strlen(r->path);
+        if (!strncmp(path, r->path, len) && (!path[len] || r->path[len - 1] == '/')) return r;
+    }
+    return NULL;
+}
+
+static void refuse_method(const route *r, http_request *request) {
+    api_error e;
+    api_error_set(&e, 405, "method_not_allowed", "%s takes %s.", r->path, r->method);
+    buf body = {0};
+    api_error_write(&e, &body);
+    http_respond(request, e.status, "application/json", (http_header[]){{"allow", r->method}, {0}}, body.data,
+                 body.len);
+    buf_free(&body);
+}
+
+void api_handle(void *context, http_request *request) {
+    api *a = context;
+    const route *r = find_route(request->path);
+    const char *method = strcmp(request->method, "HEAD") ? request->method : "GET";
+    api_error e;
+    if (!access_check(a->config, r ? r->access : ACCESS_CLIENT, request, &e)) {
+        api_refuse(a, request, &e);
+    } else if (!r) {
+        api_error_set(&e, 404, "unknown_url", "There is no route %.200s.", request->path);
+        api_refuse(a, request, &e);
+    } else if (strcmp(method, r->method) != 0) {
+        refuse_method(r, request);
+    } else {
+        r->answer(a, request);
+    }
+}
+
+/* The message stays out of the log, since it may quote the request. */
+void api_refuse(api *a, http_request *request, const api_error *e) {
+    if (e->status == 503)
+        a->metrics.refused++;
+    else
+        a->metrics.rejected++;
+    log_info("%.16s %.100s refused: status=%d code=%s param=%s", request->method, request->path, e->status,
+             e->code ? e->code : "-", *e->param ? e->param : "-");
+    api_error_respond(e, request);
+}
+
+void api_respond_json(http_request *request, buf *body) {
+    http_respond(request, 200, "application/json", NULL, body->data, body->len);
+    buf_free(body);
+}
+
+bool api_find_model(const api *a, served_model **model, api_error *e) {
+    *model = fleet_model(a->fleet);
+    return *model || api_error_set(e, 503, "model_loading", "No worker is ready yet. The model may still be loading.");
+}
+
+bool api_check_model_name(const served_model *model, const char *name, size_t len, api_error *e) {
+    const Pb__Card *card = model->card;
+    if (!len || (strlen(name) == len && (!strcmp(name, card->name) || !strcmp(name, card->root)))) return true;
+    api_error_set(e, 404, "model_not_found", "The model '%.200s' does not exist. This server has '%.200s'.", name,
+                  card->name);
+    snprintf(e->param, sizeof e->param, "model");
+    return false;
+}
+
+api *api_new(struct event_base *base, const router_config *config, fleet *f, errmsg *err) {
+    api *a = mem_zalloc(1, sizeof *a);
+    *a = (api){.base = base, .config = config, .fleet = f, .started_ns = clock_ns()};
+    CHECK(getrandom(&a->id_state, sizeof a->id_state, 0) == sizeof a->id_state);
+    if (intake_start(a, err)) return a;
+    api_free(a);
+    return NULL;
+}
+
+void api_free(api *a) {
+    if (!a) return;
+    for (int i = 0; i < API_N_LANES; i++) work_queue_free(a->lanes[i]);
+    buf_free(&a->scratch);
+    free(a);
+}
+
+void api_drain(api *a) { a->draining = true; }

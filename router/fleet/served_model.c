@@ -1,0 +1,115 @@
+#include "router/fleet/served_model.h"
+
+#include "common/log.h"
+
+#include <math.h>
+#include <string.h>
+#include <time.h>
+#include <xxhash.h>
+
+enum { MAX_EOS_TOKENS = LINK_MAX_STOP_TOKENS / 2 };
+
+static bool within(float x, float low, float high) { return x >= low && x <= high; }
+
+static bool sampling_is_sound(const Pb__Sampling *s) {
+    return within(s->temperature, 0, INFINITY) && within(s->top_p, 0, 1) && within(s->min_p, 0, 1) &&
+           s->repetition_penalty > 0 && isfinite(s->frequency_penalty) && isfinite(s->presence_penalty);
+}
+
+bool served_model_check(const Pb__Card *card, errmsg *err) {
+    if (!*card->name || !*card->fingerprint) return err_set(err, "its card has no name or no fingerprint");
+    if (!card->n_vocab || card->max_model_len < 2 || !card->max_num_seqs || !card->page_tokens)
+        return err_set(err, "its card lacks one of n_vocab, max_model_len, max_num_seqs and page_tokens");
+    if (!card->defaults || !sampling_is_sound(card->defaults))
+        return err_set(err, "its card's sampling defaults are missing or out of range");
+    if (card->n_eos_tokens >= MAX_EOS_TOKENS) return err_set(err, "its card has %zu EOS tokens", card->n_eos_tokens);
+    for (size_t i = 0; i < card->n_eos_tokens; i++)
+        if (card->eos_tokens[i] >= card->n_vocab)
+            return err_set(err, "its EOS token %u is outside the vocabulary", card->eos_tokens[i]);
+    return true;
+}
+
+served_model *served_model_new(Pb__Card *card) {
+    served_model *model = mem_zalloc(1, sizeof *model);
+    model->card = card;
+    model->created = time(NULL);
+    return served_model_retain(model);
+}
+
+static void load_chat(served_model *model) {
+    const ProtobufCBinaryData *config_text = &model->card->tokenizer_config, *template = &model->card->chat_template;
+    json_t *config = json_loadb((const char *)config_text->data, config_text->len, JSON_ALLOW_NUL, NULL);
+    char *text = template->len ? mem_copy(template->data, template->len) : NULL;
+    model->chat = chat_new(text, config, model->tokenizer, &model->problem);
+    if (!model->chat) log_warn("%s cannot serve chat requests: %s", model->card->name, model->problem.text);
+    free(text);
+    json_decref(config);
+}
+
+static bool load_texts(served_model *model) {
+    const ProtobufCBinaryData *json = &model->card->tokenizer, *config = &model->card->tokenizer_config;
+    if (!json->len) {
+        err_set(&model->problem, "it has no tokenizer");
+        return true;
+    }
+    model->vocabulary_hash = XXH3_64bits(json->data, json->len);
+    model->tokenizer = tokenizer_new((const char *)json->data, json->len,
+                                     config->len ? (const char *)config->data : NULL, config->len, &model->problem);
+    if (!model->tokenizer) return false;
+    load_chat(model);
+    return true;
+}
+
+/* Checkpoints often name the end of a chat turn only in the tokenizer's configuration. */
+static void gather_eos_tokens(served_model *model) {
+    uint32_t own = model->tokenizer ? tokenizer_eos(model->tokenizer) : TOKEN_NONE;
+    if (own < model->card->n_vocab) vec_push(&model->eos_tokens, own);
+    for (size_t i = 0; i < model->card->n_eos_tokens; i++)
+        if (model->card->eos_tokens[i] != own) vec_push(&model->eos_tokens, model->card->eos_tokens[i]);
+}
+
+static void discard(ProtobufCBinaryData *text) {
+    free(text->data);
+    *text = (ProtobufCBinaryData){0};
+}
+
+bool served_model_load(served_model *model) {
+    bool loaded = load_texts(model);
+    gather_eos_tokens(model);
+    discard(&model->card->tokenizer);
+    discard(&model->card->tokenizer_config);
+    discard(&model->card->chat_template);
+    return loaded;
+}
+
+served_model *served_model_retain(served_model *model) {
+    model->n_references++;
+    return model;
+}
+
+void served_model_release(served_model *model) {
+    if (!model || --model->n_references) return;
+    chat_free(model->chat);
+    tokenizer_free(model->tokenizer);
+    link_message_free(&model->card->base);
+    free(model->eos_tokens.at);
+    free(model);
+}
+
+static bool same_sampling(const Pb__Sampling *a, const Pb__Sampling *b) {
+    return a->temperature == b->temperature && a->top_k == b->top_k && a->top_p == b->top_p && a->min_p == b->min_p &&
+           a->repetition_penalty == b->repetition_penalty && a->frequency_penalty == b->frequency_penalty &&
+           a->presence_penalty == b->presence_penalty;
+}
+
+bool served_model_matches(const served_model *model, const Pb__Card *card) {
+    const Pb__Card *own = model->card;
+    return !strcmp(own->fingerprint, card->fingerprint) && !strcmp(own->name, card->name) &&
+           !strcmp(own->root, card->root) && own->max_model_len == card->max_model_len &&
+           own->max_num_seqs == card->max_num_seqs && same_sampling(own->defaults, card->defaults);
+}
+
+bool served_model_interchangeable(const served_model *a, const served_model *b) {
+    return a->vocabulary_hash == b->vocabulary_hash && a->card->n_vocab == b->card->n_vocab &&
+           !strcmp(a->card->name, b->card->name);
+}

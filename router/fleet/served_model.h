@@ -1,0 +1,30 @@
+/* What the router knows of a model: a worker's Card, and the tokenizer and template built from it.
+ * References are counted on the loop's thread. Once loaded it never changes, and any thread may read it. */
+#pragma once
+
+#include "model/text/chat.h"
+#include "model/text/tokenizer.h"
+#include "proto/link.h"
+
+typedef struct {
+    Pb__Card *card; /* Without its texts, once they are loaded. */
+    enum { SERVED_MODEL_LOADING, SERVED_MODEL_READY, SERVED_MODEL_UNUSABLE } state; /* The fleet's to set. */
+    tokenizer *tokenizer; /* NULL if the model has none: it then serves ids alone. */
+    chat *chat;           /* NULL if it has no template that works. */
+    errmsg problem;       /* Why loading failed, or else why there is no chat. */
+    id_vec eos_tokens;
+    uint64_t vocabulary_hash;
+    int64_t created; /* Seconds since 1970. */
+    int n_references;
+} served_model;
+
+bool served_model_check(const Pb__Card *card, errmsg *err);
+served_model *served_model_new(Pb__Card *card); /* Takes a card that passed the check. Gives one reference. */
+bool served_model_load(served_model *model);    /* Slow, and fit for another thread. */
+served_model *served_model_retain(served_model *model);
+void served_model_release(served_model *model); /* Accepts NULL. */
+
+/* Whether loading the card would give this same model. */
+bool served_model_matches(const served_model *model, const Pb__Card *card);
+/* Whether a request made for one loaded model can run on the other. */
+bool served_model_interchangeable(const served_model *a, const served_model *b);

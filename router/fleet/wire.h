@@ -1,0 +1,11 @@
+/* Gives a fleet its link, its clock and a thread to load models on, all driven by the event loop. */
+#pragma once
+
+#include "router/fleet/fleet.h"
+
+struct event_base;
+typedef struct wire wire;
+
+wire *wire_new(struct event_base *base, const char *address, uint64_t worker_wait_ns, errmsg *err);
+void wire_free(wire *w); /* With its fleet. Accepts NULL. */
+fleet *wire_fleet(wire *w);

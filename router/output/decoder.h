@@ -1,0 +1,55 @@
+/* Turns one choice's tokens into what its client reads, for streamed and whole replies and for every dialect:
+ *
+ *   token -> bytes -> whole characters -> reasoning, or answer -> stop strings -> events
+ *
+ * It holds back only bytes that are still undecided, and the events' text, joined, does not depend on where the
+ * tokens divide it. The tags of a think block, and the line breaks next to them, are dropped. */
+#pragma once
+
+#include "model/text/chat.h"
+#include "router/output/stop_string.h"
+#include "router/output/utf8_stream.h"
+
+typedef enum { DECODER_REASONING, DECODER_ANSWER } decoder_channel;
+typedef enum { DECODER_RUNNING, DECODER_STOPPED, DECODER_AT_LENGTH } decoder_finish;
+
+/* Receives valid UTF-8, in whole characters, never empty. */
+typedef void decoder_sink(void *context, decoder_channel channel, const char *text, size_t len);
+
+/* Shared by the choices of a prompt. */
+typedef struct {
+    const tokenizer *tokenizer; /* NULL gives no text. */
+    chat_reasoning reasoning;
+    const stop_string *stops; /* Matched in the answer alone, and only after min_tokens. */
+    size_t n_stops;
+    const uint32_t *stop_tokens;
+    size_t n_stop_tokens;
+    uint32_t min_tokens, max_tokens;
+    bool skip_special_tokens;
+    bool include_stop; /* Keeps the text of the stop string or token. */
+} decoder_rules;
+
+typedef struct {
+    /* For the owner to read. */
+    decoder_finish finish;
+    uint32_t n_tokens, n_reasoning_tokens;
+    size_t n_characters; /* Decoded so far, held back or not. */
+
+    const decoder_rules *rules;
+    decoder_sink *sink;
+    void *context;
+    enum { DECODER_MAY_THINK, DECODER_THINK_OPENED, DECODER_THINKING, DECODER_THINK_CLOSED, DECODER_ANSWERING } phase;
+    utf8_stream utf8;
+    buf fresh;         /* The characters that the present token completed. */
+    buf held;          /* Text of the present phase that is not yet sent. */
+    size_t n_tag;      /* How many of its last bytes begin a think tag. */
+    size_t n_breaks;   /* How many line breaks come before those. */
+    uint16_t *matched; /* For each stop string, how many of its bytes end the answer. */
+} decoder;
+
+void decoder_init(decoder *d, const decoder_rules *rules, decoder_sink *sink, void *context);
+void decoder_free(decoder *d);
+
+/* Each of these needs a running decoder, and sends all that was held back if it ends it. */
+void decoder_feed(decoder *d, uint32_t token);
+void decoder_end(decoder *d, decoder_finish finish);

@@ -1,0 +1,141 @@
+#include "router/router.h"
+
+#include "common/log.h"
+#include "common/util.h"
+#include "router/api/access.h"
+#include "router/api/api.h"
+#include "router/fleet/wire.h"
+
+#include <event2/event.h>
+#include <signal.h>
+#include <string.h>
+
+const router_config router_defaults = {
+    .host = "127.0.0.1",
+    .port = 8000,
+    .max_body_bytes = 32 * MIB,
+    .max_connections = 16384,
+    .max_queued_requests = 16384,
+    .max_queued_bytes = GIB,
+    .worker_wait_seconds = 120,
+    .heartbeat_seconds = 15,
+    .send_timeout_seconds = 60,
+    .drain_seconds = 25,
+};
+
+#define FIELD(name) offsetof(router_config, name)
+enum { MANY = 1 << 24, DAY_SECONDS = 86400 };
+
+const option router_options[] = {
+    {"host", OPTION_TEXT, FIELD(host), "ADDRESS", "Address to listen on", 0, 0},
+    {"port", OPTION_INT, FIELD(port), "N", "Port to listen on; 0 takes a free one", 0, 65535},
+    {"api-key", OPTION_TEXT, FIELD(api_key), "KEY", "Key that all routes but the probes and /metrics ask for", 0, 0},
+    {"max-body-bytes", OPTION_BYTES, FIELD(max_body_bytes), "SIZE", "Largest request body", 0, 0},
+    {"max-connections", OPTION_INT, FIELD(max_connections), "N", "Most client connections", 1, MANY},
+    {"max-queued-requests", OPTION_INT, FIELD(max_queued_requests), "N", "Most requests waiting in the router", 1,
+     MANY},
+    {"max-queued-bytes", OPTION_BYTES, FIELD(max_queued_bytes), "SIZE", "Memory for requests in the router", 0, 0},
+    {"worker-wait-seconds", OPTION_INT, FIELD(worker_wait_seconds), "N",
+     "How long requests wait for a lost worker's successor", 1, DAY_SECONDS},
+    {"heartbeat-seconds", OPTION_INT, FIELD(heartbeat_seconds), "N", "Silence after which a stream gets a line feed", 1,
+     DAY_SECONDS},
+    {"send-timeout-seconds", OPTION_INT, FIELD(send_timeout_seconds), "N",
+     "How long a client may read nothing before it is dropped", 1, DAY_SECONDS},
+    {"drain-seconds", OPTION_INT, FIELD(drain_seconds), "N", "How long open requests get to finish at shutdown", 0,
+     DAY_SECONDS},
+    {0},
+};
+
+typedef struct {
+    const router_config *config;
+    struct event_base *base;
+    struct event *signals[2], *deadline;
+    wire *wire;
+    api *api;
+    http_server *http;
+    bool draining;
+} router;
+
+static void stop(void *context) { event_base_loopexit(((router *)context)->base, NULL); }
+
+/* The short delay lets the errors reach the clients that are reading. */
+static void give_up(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    router *r = context;
+    api_give_up(r->api);
+    event_base_loopexit(r->base, &(struct timeval){.tv_usec = 100000});
+}
+
+static void take_signal(evutil_socket_t number, short what, void *context) {
+    router *r = context;
+    if (r->draining) {
+        give_up(number, what, r);
+        return;
+    }
+    log_info("stopping; open requests have %d s to finish, or until a second signal", r->config->drain_seconds);
+    r->draining = true;
+    api_drain(r->api);
+    evtimer_add(r->deadline, &(struct timeval){.tv_sec = r->config->drain_seconds});
+    http_server_shutdown(r->http, stop, r);
+}
+
+static bool make_loop(router *r) {
+    static const int numbers[] = {SIGTERM, SIGINT};
+    if (!(r->base = event_base_new())) return false;
+    for (size_t i = 0; i < COUNT_OF(numbers); i++)
+        if (!(r->signals[i] = evsignal_new(r->base, numbers[i], take_signal, r)) || event_add(r->signals[i], NULL))
+            return false;
+    return (r->deadline = evtimer_new(r->base, give_up, r)) != NULL;
+}
+
+static void handle(void *context, http_request *request) { api_handle(((router *)context)->api, request); }
+
+static bool listen_for_clients(router *r, errmsg *err) {
+    const router_config *config = r->config;
+    http_config http = http_defaults();
+    http.host = config->host;
+    http.port = config->port;
+    http.max_body_bytes = config->max_body_bytes;
+    http.max_receiving_bytes = MAX(http.max_receiving_bytes, 4 * config->max_body_bytes);
+    http.max_connections = config->max_connections;
+    http.send_timeout_ms = config->send_timeout_seconds * 1000;
+    return (r->http = http_server_new(r->base, &http, handle, r, err)) != NULL;
+}
+
+static void announce(const router *r) {
+    const char *host = r->config->host;
+    bool is_ipv6 = strchr(host, ':');
+    log_info("listening on http://%s%s%s:%d", is_ipv6 ? "[" : "", host, is_ipv6 ? "]" : "", http_server_port(r->http));
+    if (!r->config->api_key && !access_is_loopback(host))
+        log_warn("anyone who can reach this address can use the model; --api-key closes it");
+}
+
+static bool start(router *r, errmsg *err) {
+    const router_config *config = r->config;
+    if (!config->link) return err_set(err, "the router needs a link address for its workers to dial");
+    if (config->api_key && !*config->api_key) return err_set(err, "--api-key is empty");
+    if (!config->max_body_bytes || config->max_body_bytes > GIB) return err_set(err, "--max-body-bytes takes 1 to 1G");
+    if (!make_loop(r)) return err_set(err, "cannot make an event loop");
+    /* The port comes first: a second router that fails on it has not yet taken the first one's link. */
+    return listen_for_clients(r, err) &&
+           (r->wire = wire_new(r->base, config->link, config->worker_wait_seconds * SECOND_NS, err)) &&
+           (r->api = api_new(r->base, config, wire_fleet(r->wire), err));
+}
+
+bool router_run(const router_config *config, errmsg *err) {
+    signal(SIGPIPE, SIG_IGN);
+    router r = {.config = config};
+    bool started = start(&r, err);
+    if (started) {
+        announce(&r);
+        event_base_dispatch(r.base);
+    }
+    http_server_free(r.http);
+    api_free(r.api);
+    wire_free(r.wire);
+    struct event *events[] = {r.signals[0], r.signals[1], r.deadline};
+    for (size_t i = 0; i < COUNT_OF(events); i++)
+        if (events[i]) event_free(events[i]);
+    if (r.base) event_base_free(r.base);
+    return started;
+}
