@@ -1,0 +1,289 @@
+"""hub_resolve against a mock hub."""
+
+import json
+import os
+import pty
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from mock_hub import MODEL, MockHub, hash_of
+
+DRIVER = Path(os.environ.get("BALLAST_BUILD", "build")).resolve() / "tests/bin/hub_driver"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+TEXTS = {"config.json": b'{"a": 1}', "tokenizer.json": b'{"b": 2}', "chat_template.jinja": b""}
+FILES = TEXTS | {WEIGHTS: random.Random(1).randbytes(100_000)}
+
+
+class Client:
+    def __init__(self, hub: MockHub, home: Path) -> None:
+        self.home = home
+        self.cache = home / ".cache/huggingface/hub/models--owner--model"
+        self.partial = self.cache / f"blobs/{hash_of(WEIGHTS, FILES[WEIGHTS])}.incomplete"
+        self.env = {"HOME": str(home), "HF_ENDPOINT": hub.url + "/"}
+        self.log = ""
+
+    def start(self, *args: str, which: str = "all", stderr: int = subprocess.PIPE) -> subprocess.Popen[str]:
+        command = [str(DRIVER), which, *(args or [MODEL])]
+        return subprocess.Popen(command, env=self.env, cwd=self.home, text=True, stdout=subprocess.PIPE, stderr=stderr)
+
+    def finish(self, process: subprocess.Popen[str], status: int = 0) -> Path:
+        try:
+            out, self.log = process.communicate(timeout=60)
+        finally:
+            process.kill()
+        assert process.returncode == status, self.log
+        return self.home / out.strip()
+
+    def resolve(self, *args: str, which: str = "all") -> Path:
+        return self.finish(self.start(*args, which=which))
+
+    def error(self, *args: str) -> str:
+        self.finish(self.start(*args), status=3)
+        return self.log
+
+
+def contents(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def index_of(*shards: object) -> dict[str, bytes]:
+    return {INDEX: json.dumps({"weight_map": {f"t{i}": shard for i, shard in enumerate(shards)}}).encode()}
+
+
+@pytest.fixture
+def hub() -> Iterator[MockHub]:
+    mock = MockHub()
+    mock.publish(FILES | {"pytorch_model.bin": b"unused"})
+    yield mock
+    mock.close()
+
+
+@pytest.fixture
+def client(hub: MockHub, tmp_path: Path) -> Client:
+    return Client(hub, tmp_path)
+
+
+def test_needed_files_arrive_in_the_standard_layout_once(hub: MockHub, client: Client) -> None:
+    folder = client.resolve()
+    assert folder == client.cache / "snapshots" / hub.refs["main"]
+    assert contents(folder) == FILES
+    assert (client.cache / "refs/main").read_text() == hub.refs["main"]
+    for name, data in FILES.items():
+        assert os.readlink(folder / name) == f"../../blobs/{hash_of(name, data)}"
+    hub.requests.clear()
+    assert client.resolve() == folder
+    assert {(r.method, r.name) for r in hub.requests} == {("HEAD", "config.json")}
+
+
+def test_only_the_shards_in_the_index_arrive(hub: MockHub, client: Client) -> None:
+    shards = {"model.safetensors-1.safetensors": b"one", "b.safetensors": b"two"}
+    needed = TEXTS | shards | index_of(*shards, *shards)
+    hub.publish(needed | {"consolidated.safetensors": b"unused"})
+    assert contents(client.resolve(which="no-weights")) == TEXTS
+    assert contents(client.resolve()) == needed
+
+
+def test_revisions(hub: MockHub, client: Client) -> None:
+    first = client.resolve()
+    changed = FILES | {"config.json": b"{}"}
+    commit = hub.publish(changed, ref="refs/pr/1")
+    assert contents(client.resolve(MODEL, "refs/pr/1")) == changed
+    assert len(hub.downloads(WEIGHTS)) == 1
+    assert client.resolve() == first
+    hub.requests.clear()
+    assert client.resolve(MODEL, commit).name == commit
+    assert not hub.requests
+    hub.refs["main"] = commit
+    assert client.resolve().name == commit
+
+
+def test_the_offline_copy_survives_an_update_that_is_not_whole(hub: MockHub, client: Client) -> None:
+    first = client.resolve()
+    hub.publish(FILES | {WEIGHTS: b"new"})
+    assert client.resolve(which="no-weights") != first
+    hub.faults[WEIGHTS] = ["403"]
+    assert client.resolve() == first
+    client.env["HF_HUB_OFFLINE"] = "1"
+    assert client.resolve() == first
+
+
+@pytest.mark.parametrize(
+    ("variable", "root"), [("HF_HOME", "x/hub"), ("HF_HUB_CACHE", "x"), ("XDG_CACHE_HOME", "x/huggingface/hub")]
+)
+def test_cache_location(client: Client, variable: str, root: str) -> None:
+    client.env[variable] = "~/x"
+    assert client.resolve().parents[2] == client.home / root
+
+
+@pytest.mark.parametrize(
+    ("faults", "offsets"),
+    [
+        (["cut"] * 6, [0, 1000, 2000, 3000, 4000, 5000, 6000]),
+        (["stall"], [0, 1000]),
+        (["503", "429"], [0, 0, 0]),
+        (["cut", "corrupt"], [0, 1000, 0]),
+    ],
+)
+def test_downloads_recover(hub: MockHub, client: Client, faults: list[str], offsets: list[int]) -> None:
+    hub.faults[WEIGHTS] = list(faults)
+    client.env["HF_HUB_DOWNLOAD_TIMEOUT"] = "1" if "stall" in faults else "20"
+    assert contents(client.resolve()) == FILES
+    assert hub.downloads(WEIGHTS) == offsets
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"), [(["corrupt"] * 2, "does not match"), (["long"], "more than"), (["500"] * 5, "HTTP 500")]
+)
+def test_bad_downloads_never_become_blobs(hub: MockHub, client: Client, faults: list[str], message: str) -> None:
+    hub.faults[WEIGHTS] = list(faults)
+    assert message in client.error().splitlines()[-1]
+    assert not client.partial.with_suffix("").exists()
+    assert contents(client.resolve()) == FILES
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_killed_download_resumes(hub: MockHub, client: Client, ranges: bool) -> None:
+    hub.faults[WEIGHTS], hub.ranges = ["stall"], ranges
+    process = client.start()
+    while process.poll() is None and not (client.partial.exists() and client.partial.stat().st_size == 1000):
+        time.sleep(0.01)
+    process.kill()
+    client.finish(process, status=-9)
+    assert contents(client.resolve()) == FILES
+    assert hub.downloads(WEIGHTS) == ([0, 1000] if ranges else [0, 1000, 0])
+
+
+@pytest.mark.parametrize("size", [10, 100_000, 200_000])
+def test_damage_in_the_cache_is_repaired(client: Client, size: int) -> None:
+    client.resolve()
+    client.partial.with_suffix("").unlink()
+    client.partial.write_bytes(bytes(size))
+    assert contents(client.resolve()) == FILES
+
+
+def test_processes_share_one_download(hub: MockHub, client: Client) -> None:
+    hub.faults[WEIGHTS] = ["slow"]
+    for process in [client.start() for _ in range(3)]:
+        assert contents(client.finish(process)) == FILES
+    assert hub.downloads(WEIGHTS) == [0]
+
+
+def test_a_full_disk_is_found_before_downloading(hub: MockHub, client: Client) -> None:
+    hub.headers["X-Linked-Size"] = str(10**18)
+    assert "needs 1.0 EB" in client.error()
+    assert not hub.downloads(WEIGHTS)
+
+
+def test_only_a_terminal_gets_a_bar(hub: MockHub, client: Client) -> None:
+    hub.faults[WEIGHTS] = ["slow", "slow"]
+    ours, theirs = pty.openpty()
+    client.finish(client.start(stderr=theirs))
+    assert b"% of 100.0 kB" in os.read(ours, 65536)
+    os.close(ours)
+    os.close(theirs)
+    client.env["HF_HOME"] = "~/second"
+    client.resolve()
+    assert "downloading 100.0 kB" in client.log and "\033" not in client.log
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_the_token_goes_to_the_hub_alone(hub: MockHub, client: Client, source: str) -> None:
+    hub.gate = "hf_secret"
+    assert "gated" in client.error() and "HF_TOKEN" in client.log
+    if source == "file":
+        (client.home / "token").write_bytes(b"\xef\xbb\xbfhf_secret\r\n")
+    client.env |= {"HF_HOME": str(client.home), "HF_TOKEN": "hf_secret" if source == "variable" else ""}
+    hub.faults[WEIGHTS] = ["cut"]
+    assert contents(client.resolve()) == FILES
+    assert {r.authorization for r in hub.requests if r.host == "storage"} == {None}
+    assert "hf_secret" not in client.log
+
+
+def test_a_malformed_token_is_neither_sent_nor_shown(hub: MockHub, client: Client) -> None:
+    client.env["HF_TOKEN"] = "hf_secret\r\nX-Other: 1"
+    assert "HF_TOKEN holds" in client.error() and "hf_secret" not in client.log
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("status", [0, 401, 403, 404, 429, 503])
+def test_a_complete_copy_is_used_when_the_hub_fails(hub: MockHub, client: Client, status: int) -> None:
+    folder = client.resolve()
+    hub.status = status
+    hub.requests.clear()
+    assert client.resolve() == folder
+    assert "using the cached copy" in client.log
+    assert len(hub.requests) == 1
+
+
+def test_offline(hub: MockHub, client: Client) -> None:
+    offline = Client(hub, client.home)
+    offline.env["HF_HUB_OFFLINE"] = "True"
+    assert "HF_HUB_OFFLINE is set: it is not in the cache" in offline.error()
+    client.resolve(which="no-weights")
+    assert f"lacks {WEIGHTS}" in offline.error()
+    folder = client.resolve()
+    hub.requests.clear()
+    assert offline.resolve() == folder
+    assert not hub.requests
+
+
+def test_a_mirror_without_error_codes(hub: MockHub, client: Client) -> None:
+    hub.error_codes = False
+    assert contents(client.resolve()) == FILES
+    assert not (client.cache / ".no_exist").exists()
+
+
+def test_messages_name_what_is_missing(hub: MockHub, client: Client) -> None:
+    assert "owner/modle: no such folder here, and no such model" in client.error("owner/modle")
+    assert "at v9: the model has no such branch" in client.error(MODEL, "v9")
+    assert not (client.home / ".cache").exists()
+    hub.publish(TEXTS)
+    assert f"has no {WEIGHTS}" in client.error()
+    client.env["HF_ENDPOINT"] = hub.url.removeprefix("http://")
+    assert "HF_ENDPOINT must start with" in client.error()
+
+
+def test_paths_never_reach_the_hub(hub: MockHub, client: Client) -> None:
+    for path in ["/no/such", "./missing", "../missing", "~/model", "model", "a/b/c", "a/b/", "a/b.gguf", "a/..", ""]:
+        assert "No such file or directory" in client.error(path)
+    (client.home / MODEL).mkdir(parents=True)
+    assert client.resolve() == client.home / MODEL
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    "name", ["../../x.safetensors", "/x.safetensors", "a/x.safetensors", "x.py", "x\0.safetensors", 7]
+)
+def test_an_index_cannot_name_other_paths(hub: MockHub, client: Client, name: object) -> None:
+    hub.publish(TEXTS | index_of(name))
+    assert INDEX in client.error()
+    assert hub.requests[-1].name == INDEX
+
+
+def test_hashes_and_revisions_cannot_name_other_paths(hub: MockHub, client: Client) -> None:
+    assert "not the name of a branch" in client.error(MODEL, "../../x")
+    hub.headers["X-Linked-ETag"] = '"' + "../" * 3 + "x" * 31 + '"'
+    assert "lacks the commit, hash or size" in client.error()
+    assert not hub.downloads(WEIGHTS)
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_the_cache_is_shared_with_huggingface_hub(hub: MockHub, client: Client, ours_first: bool) -> None:
+    pytest.importorskip("huggingface_hub")
+    script = f"import huggingface_hub as h\nfor name in {list(FILES)}: print(h.hf_hub_download('{MODEL}', name))"
+
+    def theirs() -> Path:
+        done = subprocess.run([sys.executable, "-c", script], env=client.env, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return Path(done.stdout.splitlines()[0]).parent
+
+    first, second = (client.resolve, theirs) if ours_first else (theirs, client.resolve)
+    folder = first()
+    client.env["HF_HUB_OFFLINE"] = "1"
+    assert second() == folder
+    assert contents(folder) == FILES
