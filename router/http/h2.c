@@ -10,6 +10,7 @@ enum {
     STREAM_WINDOW_BYTES = 16 * MIB,
     CONNECTION_WINDOW_BYTES = 64 * MIB,
     FRAME_HEADER_BYTES = 9,
+    RESET_DELAY_MS = 50,
 };
 
 typedef struct {
@@ -140,6 +141,12 @@ static void h2_produce(conn *c) {
     if (!nghttp2_session_want_read(s->ng) && !nghttp2_session_want_write(s->ng)) conn_finish(c);
 }
 
+/* An aborted stream is reset a moment after its last bytes: curl drops bytes that it reads together with the reset. */
+static ssize_t wait_for_more(exchange *x) {
+    if (x->state == EXCHANGE_ABORTED && !x->deadline_ns) x->deadline_ns = clock_ns() + RESET_DELAY_MS * MS_NS;
+    return NGHTTP2_ERR_DEFERRED;
+}
+
 static ssize_t read_answer(nghttp2_session *ng UNUSED, int32_t stream_id UNUSED, uint8_t *to, size_t room,
                            uint32_t *flags, nghttp2_data_source *source, void *context UNUSED) {
     exchange *x = source->ptr;
@@ -147,8 +154,8 @@ static ssize_t read_answer(nghttp2_session *ng UNUSED, int32_t stream_id UNUSED,
     if (n) memcpy(to, exchange_take(x, n, FRAME_HEADER_BYTES), n);
     if (x->state == EXCHANGE_ENDED && !exchange_waiting(x))
         *flags |= NGHTTP2_DATA_FLAG_EOF;
-    else if (!n) /* The failure makes nghttp2 reset the stream with INTERNAL_ERROR. */
-        return x->state == EXCHANGE_ABORTED ? NGHTTP2_ERR_TEMPORAL_CALLBACK_FAILURE : NGHTTP2_ERR_DEFERRED;
+    else if (!n)
+        return wait_for_more(x);
     return (ssize_t)n;
 }
 
@@ -173,8 +180,9 @@ static void h2_resume(exchange *x) {
 
 static void h2_cancel(exchange *x) {
     nghttp2_session *ng = ng_of(x->conn);
-    bool answered = nghttp2_session_get_stream_local_close(ng, x->stream_id) == 1;
-    nghttp2_submit_rst_stream(ng, NGHTTP2_FLAG_NONE, x->stream_id, answered ? NGHTTP2_NO_ERROR : NGHTTP2_CANCEL);
+    uint32_t code = x->state == EXCHANGE_ABORTED ? NGHTTP2_INTERNAL_ERROR : NGHTTP2_CANCEL;
+    if (nghttp2_session_get_stream_local_close(ng, x->stream_id) == 1) code = NGHTTP2_NO_ERROR;
+    nghttp2_submit_rst_stream(ng, NGHTTP2_FLAG_NONE, x->stream_id, code);
 }
 
 const protocol h2_protocol = {h2_open, h2_close, h2_receive, h2_produce, h2_begin, h2_resume, h2_cancel};

@@ -105,7 +105,7 @@ struct exchange {
     buf method, target;
     buf fields;           /* name NUL value NUL ... */
     size_t charged_bytes; /* Its part of the server's receiving_bytes. */
-    uint64_t deadline_ns; /* For the client's next bytes; 0 once the request is complete. */
+    uint64_t deadline_ns; /* For the client's next bytes, or for the reset of an aborted stream; else 0. */
     bool begun, streamed, bodiless, is_writer;
     buf out;
     size_t out_taken;
