@@ -29,7 +29,8 @@ set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "GPU architectures")
 enable_language(CUDA)
 
 add_library(ballast-cuda SHARED ${host_sources} ${kernel_sources})
-set_target_properties(ballast-cuda PROPERTIES CUDA_STANDARD 17 C_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+set_target_properties(ballast-cuda PROPERTIES
+  CUDA_STANDARD 17 C_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
 # As on the host, a multiply-add is fused only where the source says so.
 target_compile_options(ballast-cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-lineinfo;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")

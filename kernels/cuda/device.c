@@ -9,8 +9,6 @@
 
 #define OLDEST_ARCHITECTURE 80
 #define GRANULE_BYTES (2 * MIB)
-/* The driver loads each kernel at its first launch, and keeps graphs on the card too. */
-#define DRIVER_RESERVE_BYTES (768 * MIB)
 
 typedef enum { ON_DEVICE, PINNED, ON_HEAP } memory_place;
 
@@ -69,10 +67,7 @@ bool cuda_device_open(cuda_device *d, int index, op_info *info, int *architectur
         return err_prefix(err, "cannot open GPU %d", index);
     d->n_sms = card.multiProcessorCount;
     *architecture = 10 * card.major + card.minor;
-    *info = (op_info){.act_type = OP_BF16,
-                      .kv_type = OP_BF16,
-                      .memory_bytes = free_bytes - MIN(free_bytes, DRIVER_RESERVE_BYTES),
-                      .graphs = true};
+    *info = (op_info){.act_type = OP_BF16, .kv_type = OP_BF16, .memory_bytes = free_bytes, .graphs = true};
     snprintf(info->name, sizeof info->name, "CUDA, GPU %d, %.96s", index, card.name);
     return true;
 }

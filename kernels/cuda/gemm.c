@@ -9,11 +9,14 @@
 
 enum {
     FIRST_RANGE_ROWS = 8, /* Each range of row counts ends at twice the last. */
-    ANCHOR_ROWS = 64,     /* Every plan reaches at least this far. */
+    COMMON_ROWS = 64,     /* Every plan reaches at least this far. */
+    ANCHOR_ROWS = 1024,   /* Kernels for many rows add in plain order, which the most other kernels share. */
     MAX_RANGES = 28,
     MAX_CANDIDATES = 16,
     PROBE_ALIGN = 256,
 };
+
+static const char PROBING[] = "testing a matrix product";
 
 struct cuda_gemm_plan {
     cuda_gemm_plan *next;
@@ -144,12 +147,12 @@ static int range_of(int n_rows) {
     return range;
 }
 
-static int planned_rows(const cuda_gemm_shape *s) { return MAX(s->max_rows, ANCHOR_ROWS); }
+static int planned_rows(const cuda_gemm_shape *s) { return MAX(s->max_rows, COMMON_ROWS); }
 static size_t x_bytes(const cuda_gemm_shape *s, int n_rows) { return sizeof(uint16_t) * s->k * n_rows; }
 static size_t y_bytes(const cuda_gemm_shape *s, int n_rows) { return op_type_bytes(s->y_type) * s->n * n_rows; }
 
 size_t cuda_gemm_scratch_bytes(cuda_gemm_shape s) {
-    return x_bytes(&s, planned_rows(&s)) + y_bytes(&s, planned_rows(&s) + CUDA_PROBE_ROWS) + 3 * PROBE_ALIGN;
+    return x_bytes(&s, planned_rows(&s)) + y_bytes(&s, planned_rows(&s) + CUDA_PROBE_ROWS) + (size_t)3 * PROBE_ALIGN;
 }
 
 /* The making of one plan. The pointers but w are into the device's scratch. */
@@ -161,29 +164,41 @@ typedef struct {
     char *x, *y, *expected;
 } trial;
 
-/* Runs one batch into poisoned memory, and notes in t->differs any row that is not as expected. */
+/* Runs one batch into poisoned memory, if the algorithm will. */
+static bool queue_product(const trial *t, const cublasLtMatmulAlgo_t *algorithm, int n_rows) {
+    cuda_device *d = t->gemm->device;
+    const cuda_gemm_shape *s = &t->plan->shape;
+    return supports(t->gemm, s, algorithm, n_rows) &&
+           cuda_ok(d, cudaMemsetAsync(t->y, 0xff, y_bytes(s, n_rows), d->stream), PROBING) &&
+           !multiply(t->gemm, s, algorithm, t->y, t->x, t->w, n_rows);
+}
+
+/* Also notes in t->differs any row that is not as expected. */
 static bool queue_probe(const trial *t, const cublasLtMatmulAlgo_t *algorithm, int n_rows) {
     cuda_device *d = t->gemm->device;
     const cuda_gemm_shape *s = &t->plan->shape;
-    cuda_ok(d, cudaMemsetAsync(t->y, 0xff, y_bytes(s, n_rows), d->stream), "testing a matrix product");
-    if (multiply(t->gemm, s, algorithm, t->y, t->x, t->w, n_rows)) return false;
+    if (!queue_product(t, algorithm, n_rows)) return false;
     cuda_probe_compare(d->stream, t->differs, t->y, y_bytes(s, n_rows), t->expected, y_bytes(s, CUDA_PROBE_ROWS));
-    return cuda_ok(d, cudaGetLastError(), "testing a matrix product");
+    return cuda_ok(d, cudaGetLastError(), PROBING);
 }
 
-/* The algorithm must accept every count in [first, last]. It is run at both ends and at ragged counts between. */
-static bool verifies(const trial *t, const cublasLtMatmulAlgo_t *algorithm, int first, int last) {
+/* Runs the counts at both ends of [first, last], and ragged ones between. */
+static bool gives_expected(const trial *t, const cublasLtMatmulAlgo_t *algorithm, int first, int last) {
     cuda_device *d = t->gemm->device;
-    for (int n_rows = first; n_rows <= last; n_rows++)
-        if (!supports(t->gemm, &t->plan->shape, algorithm, n_rows)) return false;
-    bool queued = cuda_ok(d, cudaMemsetAsync(t->differs, 0, sizeof *t->differs, d->stream), "testing a matrix product");
+    bool queued = cuda_ok(d, cudaMemsetAsync(t->differs, 0, sizeof *t->differs, d->stream), PROBING);
     int stride = last <= FIRST_RANGE_ROWS ? 1 : (last - first) / 3 | 1;
     for (int n_rows = first; queued && n_rows < last; n_rows += stride) queued = queue_probe(t, algorithm, n_rows);
     if (!queued || !queue_probe(t, algorithm, last)) return false;
     int differs = 1;
-    errmsg kept_by_device;
     cuda_download((op_device *)d, &differs, t->differs, sizeof differs);
-    return cuda_wait((op_device *)d, &kept_by_device) && !differs;
+    return cuda_ok(d, cudaStreamSynchronize(d->stream), PROBING) && !differs;
+}
+
+static bool verifies(const trial *t, const cublasLtMatmulAlgo_t *algorithm, int first, int last) {
+    if (!gives_expected(t, algorithm, first, last)) return false;
+    for (int n_rows = first; n_rows <= last; n_rows++)
+        if (!supports(t->gemm, &t->plan->shape, algorithm, n_rows)) return false;
+    return true;
 }
 
 static bool plan_range(const trial *t, int range, const cublasLtMatmulAlgo_t *anchor) {
@@ -211,11 +226,12 @@ static bool plan_ranges(const trial *t, int first_range, int last_range, const c
 /* The anchor is settled on the ranges that every worker has, so that max_rows has no say in the bits. */
 static bool fill_plan(const trial *t) {
     const cuda_gemm_shape *s = &t->plan->shape;
-    cublasLtMatmulHeuristicResult_t anchors[MAX_CANDIDATES];
-    int n = find_candidates(t->gemm, s, ANCHOR_ROWS, anchors), common = range_of(ANCHOR_ROWS);
+    cublasLtMatmulHeuristicResult_t anchors[2 * MAX_CANDIDATES];
+    int n = find_candidates(t->gemm, s, ANCHOR_ROWS, anchors), common = range_of(COMMON_ROWS);
+    n += find_candidates(t->gemm, s, COMMON_ROWS, anchors + n);
     for (int i = 0; i < n; i++) {
         const cublasLtMatmulAlgo_t *anchor = &anchors[i].algo;
-        if (multiply(t->gemm, s, anchor, t->y, t->x, t->w, ANCHOR_ROWS)) continue;
+        if (!queue_product(t, anchor, COMMON_ROWS)) continue;
         cuda_copy((op_device *)t->gemm->device, t->expected, t->y, y_bytes(s, CUDA_PROBE_ROWS));
         if (plan_ranges(t, 0, common, anchor)) return plan_ranges(t, common + 1, range_of(planned_rows(s)), anchor);
     }
@@ -231,7 +247,7 @@ static bool make_plan(cuda_gemm *g, cuda_gemm_plan *plan, void *w, errmsg *err) 
     t.expected = t.y + ROUND_UP(y_bytes(s, planned_rows(s)), PROBE_ALIGN);
     cuda_probe_weights(d->stream, w, s->n, s->k);
     cuda_probe_inputs(d->stream, t.x, planned_rows(s), s->k);
-    bool filled = cuda_ok(d, cudaGetLastError(), "testing a matrix product") && fill_plan(&t);
+    bool filled = cuda_ok(d, cudaGetLastError(), PROBING) && fill_plan(&t);
     if (!cuda_wait((op_device *)d, err)) return false;
     return filled || err_set(err,
                              "cuBLASLt %zu has no algorithms for a %d by %d matrix that give a row the same bits in "

@@ -7,9 +7,12 @@ set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 add_library(kernels_cuda_emulated STATIC ${host_sources} ${kernel_sources})
 target_link_libraries(kernels_cuda_emulated PRIVATE cuda_emulator kernels_host)
 
+ballast_test(cuda_emulator SOURCES test_emulator.cpp LIBS cuda_emulator LABELS cuda-emulated)
+
 # test_NAME.c as the emulated test cuda_NAME, and as the program test_card_NAME, which tests/gpu/check.sh runs.
 function(cuda_test name)
-  ballast_test(cuda_${name} SOURCES test_${name}.c LIBS kernels_cuda_emulated kernels_check LABELS cuda-emulated)
+  ballast_test(cuda_${name} SOURCES test_${name}.c LIBS kernels_cuda_emulated cuda_emulator kernels_check
+    LABELS cuda-emulated)
   target_compile_definitions(test_cuda_${name} PRIVATE EMULATED=1)
   if(TARGET ballast-cuda)
     add_executable(test_card_${name} test_${name}.c)
@@ -19,4 +22,6 @@ function(cuda_test name)
   endif()
 endfunction()
 
+cuda_test(device)
 cuda_test(ops)
+cuda_test(sample)

@@ -35,7 +35,7 @@ struct CUevent_st {
 
 namespace {
 
-constexpr size_t CARD_BYTES = 2 * GIB, DEFAULT_SHARED_BYTES = 48 * KIB;
+constexpr size_t CARD_BYTES = 1280 * MIB, DEFAULT_SHARED_BYTES = 48 * KIB;
 
 /* Host threads may each use a device; they take turns on the one set of fibres. */
 std::recursive_mutex mutex;
