@@ -15,8 +15,12 @@ A reference is a safetensors file, with `version` (and for a hub model `model` a
 
 import argparse
 import copy
+import os
 from pathlib import Path
 from typing import Any
+
+# PyTorch's vector routines are off by a bit here and there (pow among them), and differ between processors.
+os.environ["ATEN_CPU_CAPABILITY"] = "default"
 
 import tiny_models
 import torch
