@@ -1,0 +1,292 @@
+#include "common/file.h"
+#include "common/util.h"
+#include "model/checkpoint/config.h"
+#include "model/checkpoint/safetensors.h"
+#include "tests/checkpoint/scratch.h"
+
+#include <jansson.h>
+#include <unistd.h>
+
+static model_config read_ok(const char *folder) {
+    model_config config;
+    errmsg err;
+    if (!model_config_read(&config, folder, &err)) fail_msg("%s", err.text);
+    return config;
+}
+
+static void assert_refused(const char *folder, const char *reason) {
+    model_config config;
+    errmsg err;
+    if (model_config_read(&config, folder, &err)) fail_msg("accepted, though expected to fail with: %s", reason);
+    assert_says(&err, reason);
+}
+
+static void link_published(const char *folder, const char *name, const char *published) {
+    char *target = mem_printf(SHARED_DATA "/%s.%s", published, name);
+    bool present = file_exists(target);
+    if (present) assert_int_equal(symlink(target, scratch_path(folder, name)), 0);
+    free(target);
+    if (!present) skip();
+}
+
+static json_t *load_fixture(const char *fixture) {
+    char *path = mem_printf(FIXTURES "/%s/config.json", fixture);
+    json_t *root = json_load_file(path, 0, NULL);
+    free(path);
+    assert_non_null(root);
+    return root;
+}
+
+static void save_config(const char *folder, json_t *root) {
+    assert_int_equal(json_dump_file(root, scratch_path(folder, "config.json"), 0), 0);
+    json_decref(root);
+}
+
+/* Writes a fixture's config.json with some fields replaced. */
+static void write_changed(const char *folder, const char *fixture, const char *changes) {
+    json_t *root = load_fixture(fixture);
+    char *text = requote(changes);
+    json_t *patch = json_loads(text, 0, NULL);
+    assert_int_equal(json_object_update_recursive(root, patch), 0);
+    save_config(folder, root);
+    json_decref(patch);
+    free(text);
+}
+
+#define assert_eos(config, ...)                                                                                        \
+    do {                                                                                                               \
+        const model_config actual = (config);                                                                          \
+        const uint32_t expected[] = {__VA_ARGS__};                                                                     \
+        assert_int_equal(actual.n_eos, COUNT_OF(expected));                                                            \
+        assert_memory_equal(actual.eos, expected, sizeof expected);                                                    \
+    } while (0)
+
+TEST(published_0_8b_stops_on_the_tokenizers_eos) {
+    link_published(*state, "config.json", "Qwen3.5-0.8B");
+    scratch_json(*state, "tokenizer_config.json",
+                 "{'eos_token': '<|im_end|>', 'added_tokens_decoder': {'248045': {'content': '<|im_start|>'},"
+                 " '248046': {'content': '<|im_end|>'}}, 'model_max_length': 1000000000000000019884624838656}");
+    model_config c = read_ok(*state);
+    assert_string_equal(c.architecture, "Qwen3_5ForConditionalGeneration");
+    assert_true(c.hidden == 1024 && c.intermediate == 3584 && c.n_vocab == 248320 && c.max_positions == 262144);
+    assert_true(c.n_layers == 24 && c.n_gdn_layers == 18 && c.n_attention_layers == 6);
+    for (int i = 0; i < c.n_layers; i++) assert_int_equal(c.layers[i], i % 4 == 3 ? LAYER_ATTENTION : LAYER_GDN);
+    const attention_config *a = &c.attention;
+    assert_true(a->n_heads == 8 && a->n_kv_heads == 2 && a->head_dim == 256 && a->rope_dim == 64);
+    assert_true(a->gated && a->qk_norm && c.zero_centred_norms && c.tied_embeddings);
+    assert_memory_equal(&c.gdn, (&(gdn_config){16, 16, 128, 128}), sizeof c.gdn);
+    assert_true(c.eps == 1e-6f && c.rope.theta == 1e7 && c.rope.factor == 0);
+    assert_eos(c, 248044, 248046);
+    assert_true(c.sampling.temperature == 1 && c.sampling.top_k == 0 && c.sampling.top_p == 1);
+    assert_true(c.sampling.repetition_penalty == 1 && c.sampling.min_p == 0 && c.sampling.presence_penalty == 0);
+}
+
+static void assert_27b(const model_config *c) {
+    assert_true(c->hidden == 5120 && c->intermediate == 17408 && c->n_layers == 64 && c->n_attention_layers == 16);
+    assert_true(c->attention.n_heads == 24 && c->attention.n_kv_heads == 4 && c->attention.rope_dim == 64);
+    assert_true(c->gdn.v_heads == 48 && !c->tied_embeddings);
+}
+
+TEST(published_3_5_27b) {
+    link_published(*state, "config.json", "Qwen3.5-27B");
+    model_config c = read_ok(*state);
+    assert_27b(&c);
+}
+
+TEST(published_3_8_27b) {
+    link_published(*state, "config.json", "Qwen3.8-27B");
+    link_published(*state, "generation_config.json", "Qwen3.8-27B");
+    model_config c = read_ok(*state);
+    assert_27b(&c);
+    assert_eos(c, 248044, 248046);
+    assert_true(c.sampling.temperature == 1 && c.sampling.top_k == 20 && c.sampling.top_p == 0.95f);
+}
+
+TEST(published_mixture_of_experts_is_refused) {
+    link_published(*state, "config.json", "Qwen3.5-35B-A3B");
+    assert_refused(*state, "architecture \"Qwen3_5MoeForConditionalGeneration\" is not supported");
+}
+
+TEST(text_only_export_with_an_interval) {
+    json_t *root = load_fixture("tiny-hybrid"), *text = json_incref(json_object_get(root, "text_config"));
+    json_decref(root);
+    json_object_set_new(text, "architectures", json_pack("[s]", "Qwen3_5ForCausalLM"));
+    json_object_set_new(text, "full_attention_interval", json_integer(2));
+    json_object_del(text, "layer_types");
+    save_config(*state, text);
+    model_config c = read_ok(*state);
+    assert_true(c.attention.gated && c.gdn.v_heads == 6 && c.attention.rope_dim == 16);
+    for (int i = 0; i < 4; i++) assert_int_equal(c.layers[i], i % 2 ? LAYER_ATTENTION : LAYER_GDN);
+}
+
+TEST(attention_only_families) {
+    model_config c = read_ok(FIXTURES "/tiny-qwen3");
+    assert_true(c.attention.qk_norm && !c.attention.gated && !c.zero_centred_norms && c.tied_embeddings);
+    assert_true(c.attention.head_dim == 128 && c.attention.rope_dim == 128 && !c.n_gdn_layers && !c.gdn.v_heads);
+
+    write_changed(*state, "tiny-llama", "{'head_dim': null, 'num_key_value_heads': null}");
+    c = read_ok(*state);
+    assert_true(c.attention.head_dim == 16 && c.attention.n_kv_heads == 2 && !c.attention.qk_norm && c.eps == 1e-5f);
+
+    write_changed(*state, "tiny-qwen3", "{'use_sliding_window': true, 'sliding_window': 64, 'max_window_layers': 2}");
+    assert_int_equal(read_ok(*state).n_attention_layers, 2);
+}
+
+static void assert_inv_freq(const char *folder, const char *reference) {
+    errmsg err;
+    safetensors *set = safetensors_open_file(scratch_path(reference, "reference.safetensors"), &err);
+    assert_non_null(set);
+    const tensor *expected = safetensors_find(set, "inv_freq");
+    model_config c = read_ok(folder);
+    float inv_freq[MODEL_MAX_HEAD_DIM / 2];
+    model_config_inv_freq(&c, inv_freq);
+    assert_int_equal(expected->shape[0], c.attention.rope_dim / 2);
+    assert_memory_equal(inv_freq, expected->data, expected->n_bytes);
+    safetensors_close(set);
+}
+
+TEST(inv_freq_has_transformers_bits) {
+    assert_inv_freq(FIXTURES "/tiny-hybrid", FIXTURES "/tiny-hybrid");
+    assert_inv_freq(FIXTURES "/tiny-qwen3", FIXTURES "/tiny-qwen3");
+    assert_inv_freq(FIXTURES "/tiny-llama", FIXTURES "/tiny-llama");
+    write_changed(*state, "tiny-llama",
+                  "{'rope_theta': null, 'rope_scaling': null, 'rope_parameters': {'rope_type': 'llama3', 'factor': 8,"
+                  " 'rope_theta': 5e5, 'low_freq_factor': 1, 'high_freq_factor': 4,"
+                  " 'original_max_position_embeddings': 128}}");
+    assert_inv_freq(*state, FIXTURES "/tiny-llama");
+}
+
+TEST(unsupported_settings_are_refused_by_name) {
+    static const char *const cases[][3] = {
+        {"tiny-llama", "{'architectures': ['GPT2LMHeadModel']}", "architecture \"GPT2LMHeadModel\" is not supported"},
+        {"tiny-llama", "{'architectures': null}", "architectures must be a list"},
+        {"tiny-llama", "{'model_type': 'mistral'}", "model_type \"mistral\""},
+        {"tiny-llama", "{'attention_bias': true}", "attention_bias true is not"},
+        {"tiny-llama", "{'mlp_bias': true}", "mlp_bias true is not"},
+        {"tiny-llama", "{'mlp_bias': 'no'}", "mlp_bias must be true or false"},
+        {"tiny-llama", "{'rope_interleaved': true}", "rope_interleaved"},
+        {"tiny-llama", "{'hidden_act': 'gelu'}", "hidden_act \"gelu\""},
+        {"tiny-llama", "{'hidden_size': 40}", "hidden_size 40 is not"},
+        {"tiny-llama", "{'hidden_size': null}", "hidden_size is missing"},
+        {"tiny-llama", "{'hidden_size': '32'}", "hidden_size must be a whole number"},
+        {"tiny-llama", "{'intermediate_size': 1e30}", "intermediate_size must be"},
+        {"tiny-llama", "{'head_dim': null, 'num_attention_heads': 64}", "head_dim 0 is not"},
+        {"tiny-llama", "{'head_dim': null, 'hidden_size': 8192}", "head_dim 4096 is not"},
+        {"tiny-llama", "{'num_key_value_heads': 0}", "num_key_value_heads must be"},
+        {"tiny-llama", "{'num_attention_heads': 3}", "not a multiple of num_key_value_heads"},
+        {"tiny-llama", "{'num_hidden_layers': 2.5}", "num_hidden_layers must be"},
+        {"tiny-llama", "{'num_hidden_layers': 257}", "num_hidden_layers must be"},
+        {"tiny-llama", "{'rms_norm_eps': 0}", "rms_norm_eps must be"},
+        {"tiny-llama", "{'eos_token_id': [1, 256]}", "eos_token_id must be"},
+        {"tiny-llama", "{'partial_rotary_factor': 0.5}", "partial_rotary_factor 0.5"},
+        {"tiny-llama", "{'rope_scaling': {'factor': null}}", "factor is missing"},
+        {"tiny-llama", "{'rope_scaling': {'high_freq_factor': 1}}", "high_freq_factor must exceed"},
+        {"tiny-qwen3", "{'rope_scaling': {'type': 'linear', 'factor': 2}}", "rope_type \"linear\""},
+        {"tiny-qwen3", "{'rope_scaling': 'yarn'}", "rope_scaling must be an object"},
+        {"tiny-qwen3", "{'rope_parameters': {'full_attention': {}}}", "rope_parameters for each layer type"},
+        {"tiny-qwen3", "{'is_causal': false}", "is_causal false"},
+        {"tiny-qwen3", "{'use_sliding_window': true, 'max_window_layers': 1}", "use_sliding_window"},
+        {"tiny-qwen3", "{'layer_types': ['full_attention', 'sliding_attention']}", "\"sliding_attention\" is not"},
+        {"tiny-qwen3", "{'layer_types': ['full_attention', 'linear_attention']}", "\"linear_attention\" is not"},
+        {"tiny-hybrid", "{'quantization_config': {'quant_method': 'fp8'}}", "quantization_config \"fp8\""},
+        {"tiny-hybrid", "{'text_config': {'quantization_config': {'bits': 4}}}", "quantization_config"},
+        {"tiny-hybrid", "{'text_config': {'num_experts': 256}}", "num_experts 256"},
+        {"tiny-hybrid", "{'text_config': {'num_hidden_layers': 5}}", "layer_types must list"},
+        {"tiny-hybrid", "{'text_config': {'layer_types': null, 'num_hidden_layers': 3}}", "without a full_attention"},
+        {"tiny-hybrid", "{'text_config': {'attn_output_gate': false}}", "attn_output_gate false"},
+        {"tiny-hybrid", "{'text_config': {'output_gate_type': 'sigmoid'}}", "output_gate_type \"sigmoid\""},
+        {"tiny-hybrid", "{'text_config': {'linear_conv_kernel_dim': 3}}", "linear_conv_kernel_dim 3"},
+        {"tiny-hybrid", "{'text_config': {'linear_num_value_heads': 5}}", "linear_num_value_heads 5"},
+        {"tiny-hybrid", "{'text_config': {'linear_key_head_dim': 100}}", "linear_key_head_dim 100"},
+        {"tiny-hybrid", "{'text_config': {'rope_parameters': {'rope_type': 'yarn'}}}", "rope_type \"yarn\""},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        write_changed(*state, cases[i][0], cases[i][1]);
+        assert_refused(*state, cases[i][2]);
+    }
+}
+
+/* Whatever one field holds, the result is a refusal or a config that keeps the header's promises. */
+TEST(no_value_of_any_field_breaks_an_invariant) {
+    json_t *values = json_loads("[null, true, 0, -1, 1, 16, 0.5, 4294967312, 1e300, \"\", [], [[]], {}]", 0, NULL);
+    json_t *original = load_fixture("tiny-hybrid"), *unused;
+    const char *key;
+    json_object_foreach(json_object_get(original, "text_config"), key, unused) {
+        for (size_t i = 0; i < json_array_size(values); i++) {
+            json_t *root = json_deep_copy(original);
+            json_object_set(json_object_get(root, "text_config"), key, json_array_get(values, i));
+            save_config(*state, root);
+            model_config c;
+            errmsg err;
+            if (!model_config_read(&c, *state, &err)) continue;
+            const attention_config *a = &c.attention;
+            assert_true(c.hidden > 0 && (c.hidden | c.intermediate | a->head_dim | c.gdn.k_dim) % MODEL_ALIGN == 0);
+            assert_true(a->n_heads % a->n_kv_heads == 0 && a->rope_dim > 0 && a->rope_dim <= a->head_dim);
+            assert_true(c.n_attention_layers > 0 && c.gdn.v_heads % c.gdn.k_heads == 0 && c.eps > 0);
+            for (int j = 0; j < c.n_eos; j++) assert_in_range(c.eos[j], 0, c.n_vocab - 1);
+        }
+    }
+    json_decref(original);
+    json_decref(values);
+}
+
+TEST(eos_is_the_union_of_every_source) {
+    write_changed(*state, "tiny-hybrid", "{'eos_token_id': 1}");
+    scratch_json(*state, "generation_config.json", "{'eos_token_id': [984, 2, 2]}");
+    scratch_json(*state, "tokenizer_config.json", "{'eos_token': {'content': '<e>'}}");
+    scratch_json(*state, "tokenizer.json",
+                 "{'model': {'vocab': {'added_tokens': 5, '\\'added_tokens\\':[': 6}},"
+                 " 'added_tokens' :\r\n [{'id': 3, 'content': '<s>'}, {'id': 4, 'content': '<e>'}]}");
+    assert_eos(read_ok(*state), 1, 984, 2, 4);
+    scratch_json(*state, "tokenizer.json", "{'added_tokens': []}");
+    assert_eos(read_ok(*state), 1, 984, 2);
+    scratch_json(*state, "tokenizer.json", "{'added_tokens': [{'id': 1003, 'content': '<e>'}]}");
+    assert_refused(*state, "tokenizer_config.json: the id of eos_token must be");
+}
+
+TEST(sampling_defaults_come_from_the_generation_config) {
+    write_changed(*state, "tiny-llama", "{}");
+    scratch_json(*state, "generation_config.json",
+                 "{'temperature': 0.5, 'top_k': -1, 'top_p': null, 'min_p': 0.25, 'repetition_penalty': 1.5,"
+                 " 'presence_penalty': 2, 'frequency_penalty': -1}");
+    sampling_defaults s = read_ok(*state).sampling;
+    assert_true(s.temperature == 0.5f && s.top_k == 0 && s.top_p == 1 && s.min_p == 0.25f);
+    assert_true(s.repetition_penalty == 1.5f && s.presence_penalty == 2 && s.frequency_penalty == -1);
+    scratch_json(*state, "generation_config.json", "{'do_sample': false, 'temperature': 0.7}");
+    assert_true(read_ok(*state).sampling.temperature == 0);
+    scratch_json(*state, "generation_config.json", "{'top_p': 95}");
+    assert_refused(*state, "generation_config.json: top_p must be");
+}
+
+TEST(files_as_people_save_them) {
+    assert_refused(*state, "config.json: there is no such file");
+    write_changed(*state, "tiny-llama", "{}");
+    scratch_json(*state, "generation_config.json", "\xef\xbb\xbf{\r\n  'top_k': 7\r\n}\r\n");
+    assert_int_equal(read_ok(*state).sampling.top_k, 7);
+    scratch_json(*state, "generation_config.json", "{\n'top_k': 7,\n'max_time': Infinity}");
+    assert_refused(*state, "generation_config.json: line 3: not valid JSON: invalid token near 'Infinity'");
+    scratch_write(*state, "generation_config.json", "\xff\xfe{\0}\0", 6);
+    assert_refused(*state, "UTF-16");
+    scratch_json(*state, "generation_config.json", "");
+    assert_refused(*state, "generation_config.json: line 1: not valid JSON");
+    scratch_json(*state, "generation_config.json", "[]");
+    assert_refused(*state, "not a JSON object");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        SCRATCH_TEST(published_0_8b_stops_on_the_tokenizers_eos),
+        SCRATCH_TEST(published_3_5_27b),
+        SCRATCH_TEST(published_3_8_27b),
+        SCRATCH_TEST(published_mixture_of_experts_is_refused),
+        SCRATCH_TEST(text_only_export_with_an_interval),
+        SCRATCH_TEST(attention_only_families),
+        SCRATCH_TEST(inv_freq_has_transformers_bits),
+        SCRATCH_TEST(unsupported_settings_are_refused_by_name),
+        SCRATCH_TEST(no_value_of_any_field_breaks_an_invariant),
+        SCRATCH_TEST(eos_is_the_union_of_every_source),
+        SCRATCH_TEST(sampling_defaults_come_from_the_generation_config),
+        SCRATCH_TEST(files_as_people_save_them),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
