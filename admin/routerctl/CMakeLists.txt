@@ -1,0 +1,3 @@
+ballast_program(routerctl
+  SOURCES bench.c bench_load.c bench_prompts.c bench_report.c chat.c client.c completion.c main.c status.c terminal.c
+  LIBS common PkgConfig::curl PkgConfig::event PkgConfig::jansson PkgConfig::utf8proc)

@@ -1,0 +1,40 @@
+/* The server that routerctl talks to: sets transfers up, and says in plain words why one failed. */
+#pragma once
+
+#include "common/buf.h"
+#include "common/error.h"
+
+#include <curl/curl.h>
+#include <jansson.h>
+
+/* The values are the program's exit statuses. */
+typedef enum {
+    OUTCOME_OK = 0,
+    OUTCOME_FAILED = 1,
+    OUTCOME_USAGE = 2,
+    OUTCOME_UNREACHABLE = 3,
+    OUTCOME_NOT_READY = 4,
+    OUTCOME_KEY_REFUSED = 5,
+    OUTCOME_INTERRUPTED = 130,
+} outcome;
+
+#define fail(err, result, ...) (err_set(err, __VA_ARGS__), result)
+
+#define MAX_REPLY_BYTES (64 << 20) /* Of a whole reply, or of one event. */
+
+typedef struct client client;
+
+client *client_new(const char *url, const char *api_key, errmsg *err); /* api_key may be NULL. */
+void client_free(client *c);
+const char *client_url(const client *c); /* Without any password. */
+void client_use_http2(client *c);        /* Otherwise HTTP/1.1, or what TLS negotiates. */
+
+/* The caller cleans the transfer up. detail has CURL_ERROR_SIZE bytes, and must outlive it. */
+CURL *client_transfer(const client *c, const char *path, char *detail);
+/* Judges a finished transfer by its code and its status. body is what came with that status. */
+outcome client_judge(const client *c, CURL *transfer, CURLcode code, const char *detail, const buf *body, errmsg *err);
+const char *client_error_message(const json_t *reply); /* NULL if the reply has none. */
+
+outcome client_get(const client *c, const char *path, json_type type, json_t **reply, errmsg *err);
+/* `wanted` as a JSON string, or if that is NULL the first model that the server lists. */
+outcome client_model(const client *c, const char *wanted, json_t **name, errmsg *err);

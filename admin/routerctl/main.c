@@ -1,0 +1,97 @@
+/* routerctl: finds the command, parses its options and reports how it ended. */
+#include "admin/routerctl/command.h"
+#include "admin/routerctl/terminal.h"
+#include "common/util.h"
+
+#include <string.h>
+
+static const command *const commands[] = {&status_command, &workers_command, &chat_command, &bench_command};
+
+typedef struct {
+    const char *url, *api_key;
+    bool json, version;
+} common_config;
+
+static common_config config = {.url = "http://127.0.0.1:8000"};
+
+static const option common_options[] = {
+    {"url", OPTION_TEXT, offsetof(common_config, url), "URL", "The server.", 0, 0},
+    {"api-key", OPTION_TEXT, offsetof(common_config, api_key), "KEY", "The key that the server was started with.", 0,
+     0},
+    {"json", OPTION_FLAG, offsetof(common_config, json), NULL, "Print JSON.", 0, 0},
+    {"version", OPTION_FLAG, offsetof(common_config, version), NULL, "Print routerctl's version.", 0, 0},
+    {0},
+};
+static const option_group common_groups[] = {{"Common options", common_options, &config}, {0}};
+
+static void print_overview(FILE *out) {
+    fputs("Usage: routerctl [--url URL] [--api-key KEY] COMMAND [--json]\n\n"
+          "Inspects, talks to and measures a Ballast server.\n\nCommands:\n",
+          out);
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        fprintf(out, "  %-9s %s\n", commands[i]->name, commands[i]->summary);
+    options_help(common_groups, out);
+    fputs("\nExit status: 0 success, 1 a request failed, 2 bad usage, 3 no connection, 4 not ready, 5 key refused.\n"
+          "Run 'routerctl COMMAND --help' for a command's own options.\n",
+          out);
+}
+
+static void print_help(const command *cmd, const option_group *groups) {
+    printf("Usage: routerctl %s [OPTIONS]%s%s\n\n%s\n\n%s\n", cmd->name, cmd->words ? " " : "",
+           cmd->words ? cmd->words : "", cmd->summary, cmd->details);
+    options_help(groups, stdout);
+}
+
+/* The index of the first argument that is neither a common option nor its value, or argc. */
+static int find_command_word(int argc, char **argv) {
+    option_rest rest;
+    errmsg ignored;
+    int at = 1;
+    while (at < argc && (argv[at][0] == '-' || !options_parse(common_groups, at, argv, &rest, &ignored))) at++;
+    return at;
+}
+
+static outcome run_without_command(int argc, char **argv, errmsg *err) {
+    option_rest rest;
+    if (!options_parse(common_groups, argc, argv, &rest, err)) return OUTCOME_USAGE;
+    if (config.version) {
+        puts("routerctl " BALLAST_VERSION);
+        return OUTCOME_OK;
+    }
+    print_overview(rest.help ? stdout : stderr);
+    return rest.help ? OUTCOME_OK : fail(err, OUTCOME_USAGE, "name a command");
+}
+
+static outcome run_command(const command *cmd, int argc, char **argv, errmsg *err) {
+    const option_group all_groups[] = {{"Options", cmd->options, cmd->config}, common_groups[0], {0}};
+    const option_group *groups = cmd->options ? all_groups : common_groups;
+    option_rest rest;
+    if (!options_parse(groups, argc, argv, &rest, err)) return OUTCOME_USAGE;
+    if (config.version) return run_without_command(1, argv, err);
+    if (rest.help) {
+        print_help(cmd, groups);
+        return OUTCOME_OK;
+    }
+    invocation in = {.json = config.json, .words = rest.words + 1, .n_words = rest.n_words - 1};
+    if (in.n_words && !cmd->words) return fail(err, OUTCOME_USAGE, "%s takes no argument '%s'", cmd->name, in.words[0]);
+    if (!(in.client = client_new(config.url, config.api_key, err))) return OUTCOME_USAGE;
+    outcome result = cmd->run(&in, err);
+    client_free(in.client);
+    return result;
+}
+
+static outcome run(int argc, char **argv, errmsg *err) {
+    int at = find_command_word(argc, argv);
+    if (at == argc) return run_without_command(argc, argv, err);
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (!strcmp(argv[at], commands[i]->name)) return run_command(commands[i], argc, argv, err);
+    return fail(err, OUTCOME_USAGE, "unknown command '%s'; 'routerctl --help' lists them", argv[at]);
+}
+
+int main(int argc, char **argv) {
+    errmsg err;
+    outcome result = run(argc, argv, &err);
+    if ((fflush(stdout) || ferror(stdout)) && !result) result = fail(&err, OUTCOME_FAILED, "cannot write the output");
+    if (result) terminal_print_error(err.text);
+    return (int)result;
+}

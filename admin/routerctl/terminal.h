@@ -1,0 +1,26 @@
+/* Output for people. Any text that came from a server goes through here, which shows control characters as escapes
+ * so that they cannot drive the terminal. */
+#pragma once
+
+#include "common/buf.h"
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdio.h>
+
+char *terminal_escape(const char *text); /* One line of valid UTF-8. The caller frees it. */
+void terminal_print_prose(FILE *out, const char *text, size_t n, bool dim); /* Keeps line feeds and tabs. */
+void terminal_print_error(const char *text);                                /* One line on standard error. */
+void terminal_print_json(const json_t *value);
+/* Replaces the line of progress on standard error, if that is a terminal. "" removes it. */
+void terminal_progress(const char *text);
+
+/* Columns as wide as their cells. */
+typedef struct {
+    const char *align; /* 'l' or 'r' for each column. */
+    VEC(char *) cells; /* Row by row. */
+} table;
+
+void table_add(table *t, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void table_add_titles(table *t, const char *titles); /* Separated by |. */
+void table_print(table *t);                          /* And frees its cells. */
