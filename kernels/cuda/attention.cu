@@ -108,45 +108,51 @@ __global__ void __launch_bounds__(STORE_THREADS) store_and_plan(const __grid_con
 
 /* ---- The tasks ---- */
 
-/* The totals of a whole task follow, if the card has room. */
+/* One of a task's queries. Past the task's end it repeats the last one, and nothing is written for it. */
+struct tile_query {
+    int row; /* Counted from the sequence's first. */
+    short head, exists;
+    softmax_sums total; /* Of the splits folded so far. */
+};
+
+/* Shared memory holds this, then the pages, then the totals if the card has room. What is not needed at every
+ * instruction is read from here when it is, because a warp_tile takes nearly all the registers. */
 struct __align__(128) attend_header {
     attention_task task;
     int next_task;
+    float4 *totals;
+    tile_query queries[SM_WARPS * WARP_QUERIES];
+
+    __device__ __forceinline__ uint4 *stage(int dim, unsigned page) {
+        return reinterpret_cast<uint4 *>(this + 1) + page % STAGES * page_pieces(dim);
+    }
+
+    __device__ __forceinline__ tile_query &lane_query(int half) { return queries[threadIdx.x / 4 * 2 + half]; }
+
+    /* A float4 in every WARP, in the order of the lane's elements. No other lane touches them. */
+    __device__ __forceinline__ float4 *lane_totals(int dim, int half) {
+        return totals + (threadIdx.x / WARP * 2 + half) * 8 * (dim / 4) + threadIdx.x % WARP;
+    }
 };
 
 constexpr __host__ __device__ size_t attend_base_bytes(int dim) {
     return sizeof(attend_header) + sizeof(uint4) * STAGES * page_pieces(dim);
 }
 
-/* One of a lane's two queries. Past the task's end it repeats the last one, and nothing is written for it. */
-struct lane_query {
-    bool exists;
-    int row, head; /* The row counts from the sequence's first. */
-};
-
-__device__ __forceinline__ int warp_first_query(const attention_task &task) {
-    return task.first_query + threadIdx.x / WARP * WARP_QUERIES;
-}
-
-__device__ __forceinline__ lane_query query_of(const attention_args &a, const attention_task &task, int half) {
-    int wanted = warp_first_query(task) + 8 * half + threadIdx.x % WARP / 4, query = min(wanted, task.end_query - 1);
-    return {wanted == query, query / a.plan.group, task.kv_head * a.plan.group + query % a.plan.group};
-}
-
 /* Positions that no query of the task sees may never have been written, so they arrive as zeros. */
 template <int Dim>
-__device__ __forceinline__ void fetch_page(const attention_args &a, const attention_task &task, uint4 *stages, int page,
-                                           uint32_t page_id) {
+__device__ __forceinline__ void fetch_page(const attention_args &a, attend_header &h, int page, uint32_t page_id) {
+    const attention_task &task = h.task;
     if (page < task.end_page) {
         const uint4 *from = head_page(a, Dim, page_id, task.kv_head);
-        uint4 *to = stages + page % STAGES * page_pieces(Dim);
-        int n_positions = task.end_position - page * OP_PAGE_TOKENS;
-        /* Every block has a multiple of 128 threads, and the two halves of an 8-warp block take turns. */
-        for (unsigned first = threadIdx.x / 128 * 256; first < page_pieces(Dim); first += 2 * blockDim.x) {
+        uint4 *to = h.stage(Dim, page);
+        int n_visible = task.end_position - page * OP_PAGE_TOKENS - threadIdx.x % 8; /* From this thread's first. */
+#pragma unroll 1
+        for (int piece = threadIdx.x; piece < piece_index(Dim, 8, KEYS, 0); piece += blockDim.x) {
 #pragma unroll
-            for (unsigned i = 0; i < 2; i++) {
-                unsigned piece = first + i * 128 + threadIdx.x % 128;
-                ptx_cp_async(to + piece, from + piece, piece_position(Dim, piece) < n_positions);
+            for (int run = 0; run < OP_PAGE_TOKENS; run += 8) {
+                int offset = piece_index(Dim, run, KEYS, 0);
+                ptx_cp_async(to + piece + offset, from + piece + offset, run < n_visible);
             }
         }
     }
@@ -157,23 +163,20 @@ __device__ __forceinline__ uint32_t page_id_of(const attention_args &a, const at
     return a.batch.pages[task.kv + min(page, task.end_page - 1)];
 }
 
-/* A lane's totals for one query: a float4 in every WARP, in the order of its elements. No other lane touches them. */
-template <int Dim> __device__ __forceinline__ float4 *lane_totals(const attention_args &a, uint4 *stages, int half) {
-    float4 *block = a.totals ? a.totals + (size_t)blockIdx.x * a.plan.tile_queries * (Dim / 4)
-                             : reinterpret_cast<float4 *>(stages + STAGES * page_pieces(Dim));
-    return block + (threadIdx.x / WARP * 2 + half) * 8 * (Dim / 4) + threadIdx.x % WARP;
-}
-
 __device__ __forceinline__ float8 load_totals(const float4 *totals, int j) {
     float4 a = totals[2 * j * WARP], b = totals[(2 * j + 1) * WARP];
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
 template <int Dim>
-__device__ __forceinline__ void fold_split(const warp_tile<Dim> &tile, int half, bool exists, bool first,
-                                           softmax_sums &sums, float4 *totals) {
-    fold_scales scales = fold_sums(sums, tile.split_sums(half));
-    if (!exists) return;
+__device__ __forceinline__ void fold_split(attend_header &h, int half, const warp_tile<Dim> &tile, bool first) {
+    tile_query query = h.lane_query(half);
+    fold_scales scales = fold_sums(query.total, tile.sums[half]);
+    __syncwarp(); /* The query's four lanes have all read the old sums. */
+    if (threadIdx.x % 4 == 0) h.lane_query(half).total = query.total;
+    __syncwarp();
+    if (!query.exists) return;
+    float4 *totals = h.lane_totals(Dim, half);
 #pragma unroll
     for (int j = 0; j < Dim / 32; j++) {
         float8 total = first ? float8{} : load_totals(totals, j), split = tile.split_values(half, j);
@@ -184,78 +187,94 @@ __device__ __forceinline__ void fold_split(const warp_tile<Dim> &tile, int half,
     }
 }
 
-template <int Dim>
-__device__ __forceinline__ void write_output(const attention_args &a, const attention_task &task, int half,
-                                             softmax_sums sums, const float4 *totals) {
-    lane_query query = query_of(a, task, half);
+template <int Dim> __device__ __forceinline__ void write_output(const attention_args &a, attend_header &h, int half) {
+    const tile_query query = h.lane_query(half);
     if (!query.exists) return;
-    int row = task.first_row + query.row, first = 8 * (threadIdx.x % 4);
-    float8 gates[Dim / 32] = {};
+    int row = h.task.first_row + query.row, first = 8 * (threadIdx.x % 4);
+    const float4 *totals = h.lane_totals(Dim, half);
+    float8 gates[Dim / 32];
 #pragma unroll
-    for (int j = 0; j < Dim / 32; j++)
-        if (a.shape.gated) gates[j] = load8(query_at(a, row, query.head) + Dim + 32 * j + first);
+    for (int i = 0; i < Dim / 4; i++) gates[i / 8].v[i % 8] = NO_GATE;
+    if (a.shape.gated) {
+#pragma unroll
+        for (int j = 0; j < Dim / 32; j++) gates[j] = load8(query_at(a, row, query.head) + Dim + 32 * j + first);
+    }
 #pragma unroll
     for (int j = 0; j < Dim / 32; j++) {
         float8 x = load_totals(totals, j);
 #pragma unroll
-        for (int i = 0; i < 8; i++) x.v[i] = attention_output(x.v[i], sums, a.shape.gated, gates[j].v[i]);
+        for (int i = 0; i < 8; i++) x.v[i] = attention_output(x.v[i], query.total, gates[j].v[i]);
         store8(output_at(a, row, query.head) + 32 * j + first, x);
     }
 }
 
 template <int Dim>
-__device__ __forceinline__ void write_slot(const attention_args &a, const attention_task &task, int half,
+__device__ __forceinline__ void write_slot(const attention_args &a, attend_header &h, int half,
                                            const warp_tile<Dim> &tile) {
-    lane_query query = query_of(a, task, half);
-    softmax_sums sums = tile.split_sums(half);
+    const attention_task &task = h.task;
+    const tile_query &query = h.lane_query(half);
     if (!query.exists) return;
     size_t slot = task.first_slot + (query.row * a.shape.n_heads + query.head) * task.head_slots;
-    if (threadIdx.x % 4 == 0) a.slot_sums[slot] = sums;
+    if (threadIdx.x % 4 == 0) a.slot_sums[slot] = tile.sums[half];
 #pragma unroll
     for (int j = 0; j < Dim / 32; j++)
         store8(a.slot_values + slot * Dim + 32 * j + 8 * (threadIdx.x % 4), tile.split_values(half, j));
 }
 
-/* The task stays in shared memory and is read as needed, because the tile takes nearly all the registers. */
 template <int Dim>
-__device__ __forceinline__ void run_task(const attention_args &a, const attention_task &task, uint4 *stages) {
+__device__ __forceinline__ void start_queries(const attention_args &a, attend_header &h, warp_tile<Dim> &tile) {
+    const attention_task &task = h.task;
+    const bf16 *from[2];
+    uint32_t masks[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        int wanted = task.first_query + threadIdx.x / WARP * WARP_QUERIES + 8 * half + threadIdx.x % WARP / 4,
+            query = min(wanted, task.end_query - 1);
+        int row = query / a.plan.group, head = task.kv_head * a.plan.group + query % a.plan.group;
+        if (threadIdx.x % 4 == 0) h.lane_query(half) = {row, (short)head, wanted == query, {NO_SCORE, 0}};
+        from[half] = query_at(a, task.first_row + row, head);
+        masks[half] = wanted == query ? ~0u : 0;
+    }
+    tile.load_queries(from, masks);
+}
+
+template <int Dim> __device__ __forceinline__ void run_task(const attention_args &a, attend_header &h) {
     static_assert(STAGES == 3);
+    const attention_task &task = h.task;
+    if (task.first_page >= task.end_page) return;
     uint32_t first_id = page_id_of(a, task, task.first_page), second_id = page_id_of(a, task, task.first_page + 1);
     uint32_t next_id = page_id_of(a, task, task.first_page + 2);
-    bool has_queries = warp_first_query(task) < task.end_query; /* The other warps only fetch. */
-    lane_query upper = query_of(a, task, 0), lower = query_of(a, task, 1);
+    bool has_queries =
+        task.first_query + (int)threadIdx.x / WARP * WARP_QUERIES < task.end_query; /* Or only fetches. */
+    fetch_page<Dim>(a, h, task.first_page, first_id);
+    fetch_page<Dim>(a, h, task.first_page + 1, second_id);
     warp_tile<Dim> tile;
-    if (has_queries)
-        tile.load_queries(query_at(a, task.first_row + upper.row, upper.head),
-                          query_at(a, task.first_row + lower.row, lower.head));
-    fetch_page<Dim>(a, task, stages, task.first_page, first_id);
-    fetch_page<Dim>(a, task, stages, task.first_page + 1, second_id);
+    if (has_queries) start_queries(a, h, tile);
 
-    softmax_sums sums[2] = {{NO_SCORE, 0}, {NO_SCORE, 0}};
     for (int page = task.first_page; page < task.end_page;) {
         tile.start_split();
         for (int end = min(page + split_pages_at(page), task.end_page); page < end; page++) {
             ptx_cp_async_wait<STAGES - 2>();
             __syncthreads(); /* This page has landed, and no warp still reads the one before. */
-            fetch_page<Dim>(a, task, stages, page + 2, next_id);
+            fetch_page<Dim>(a, h, page + 2, next_id);
             next_id = page_id_of(a, task, page + 3);
-            int first_last = task.position - page * OP_PAGE_TOKENS;
-            if (has_queries)
-                tile.attend(stages + page % STAGES * page_pieces(Dim), {first_last + upper.row, first_last + lower.row},
-                            a.score_scale);
+            if (!has_queries) continue;
+            int last = task.position - page * OP_PAGE_TOKENS; /* For the sequence's first row. */
+            tile.attend(h.stage(Dim, page), {last + h.lane_query(0).row, last + h.lane_query(1).row}, a.score_scale);
         }
         if (!has_queries) continue;
-        if (task.first_slot != OP_NONE) {
-            write_slot(a, task, 0, tile);
-            write_slot(a, task, 1, tile);
-        } else {
-            fold_split(tile, 0, upper.exists, page <= SHORTEST_SPLIT, sums[0], lane_totals<Dim>(a, stages, 0));
-            fold_split(tile, 1, lower.exists, page <= SHORTEST_SPLIT, sums[1], lane_totals<Dim>(a, stages, 1));
+        tile.end_split();
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            if (task.first_slot == OP_NONE)
+                fold_split(h, half, tile, page <= SHORTEST_SPLIT);
+            else
+                write_slot(a, h, half, tile);
         }
     }
-    if (task.first_slot != OP_NONE) return;
-    write_output<Dim>(a, task, 0, sums[0], lane_totals<Dim>(a, stages, 0));
-    write_output<Dim>(a, task, 1, sums[1], lane_totals<Dim>(a, stages, 1));
+    if (!has_queries || task.first_slot != OP_NONE) return;
+#pragma unroll 1
+    for (int half = 0; half < 2; half++) write_output<Dim>(a, h, half);
 }
 
 /* y = softmax(q K' / sqrt(Dim)) V * sigmoid(gate) for whole sequences, and the slots of spread ones.
@@ -264,12 +283,15 @@ __device__ __forceinline__ void run_task(const attention_args &a, const attentio
  * Order of addition: within a split, page by page from zero, as in warp_tile::attend; then the splits by `fold`,
  * first to last, from zero. A query's place in its tile, and the pages past its own, change nothing. */
 template <int Dim> __global__ void __launch_bounds__(SM_WARPS *WARP) attend(const __grid_constant__ attention_args a) {
-    attend_header *header = shared_memory<attend_header>();
-    for (int index = blockIdx.x; index < a.plan.counts->n_tasks; index = header->next_task) {
-        find_task(a.plan, a.batch, index, &header->task);
+    attend_header &h = *shared_memory<attend_header>();
+    if (threadIdx.x == 0)
+        h.totals = a.totals ? a.totals + (size_t)blockIdx.x * a.plan.tile_queries * (Dim / 4)
+                            : reinterpret_cast<float4 *>(shared_memory<char>() + attend_base_bytes(Dim));
+    for (int index = blockIdx.x; index < a.plan.counts->n_tasks; index = h.next_task) {
+        find_task(a.plan, a.batch, index, &h.task);
         __syncthreads();
-        run_task<Dim>(a, header->task, reinterpret_cast<uint4 *>(header + 1));
-        if (threadIdx.x == 0) header->next_task = gridDim.x + atomicAdd(&a.plan.counts->n_tickets, 1);
+        run_task<Dim>(a, h);
+        if (threadIdx.x == 0) h.next_task = gridDim.x + atomicAdd(&a.plan.counts->n_tickets, 1);
         __syncthreads();
     }
 }
@@ -285,7 +307,7 @@ __global__ void __launch_bounds__(MERGE_WARPS *WARP) merge(const __grid_constant
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n_elements; i += gridDim.x * blockDim.x) {
         const spread_row row = a.plan.spread_rows[i / row_width];
         int head = i % row_width / dim, element = i % dim, first_slot = row.first_slot + head * row.head_slots;
-        float gate = a.shape.gated ? bf16_to_float(query_at(a, row.row, head)[dim + element]) : 0, total = 0;
+        float gate = a.shape.gated ? bf16_to_float(query_at(a, row.row, head)[dim + element]) : NO_GATE, total = 0;
         softmax_sums total_sums = {NO_SCORE, 0};
         for (int first = 0; first < row.n_splits; first += BATCH) {
             float values[BATCH];
@@ -300,8 +322,7 @@ __global__ void __launch_bounds__(MERGE_WARPS *WARP) merge(const __grid_constant
 #pragma unroll
             for (int s = 0; s < BATCH; s++) total = fold(fold_sums(total_sums, sums[s]), total, values[s]);
         }
-        output_at(a, row.row, head)[element] =
-            bf16_from_float(attention_output(total, total_sums, a.shape.gated, gate));
+        output_at(a, row.row, head)[element] = bf16_from_float(attention_output(total, total_sums, gate));
     }
 }
 

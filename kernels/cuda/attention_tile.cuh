@@ -14,7 +14,8 @@
 static_assert(OP_PAGE_TOKENS == 32, "A page is two steps of the product of weights and values.");
 
 constexpr int WARP_QUERIES = 16;
-constexpr float NO_SCORE = -1e30f; /* The maximum of no scores. It is finite so that differences are never NaN. */
+constexpr float NO_SCORE = -1e30f;  /* The maximum of no scores. It is finite so that differences are never NaN. */
+constexpr float NO_GATE = INFINITY; /* Its sigmoid is 1. */
 
 enum kv_part { KEYS, VALUES };
 
@@ -22,10 +23,6 @@ static constexpr __host__ __device__ int page_pieces(int dim) { return OP_PAGE_T
 
 static constexpr __host__ __device__ int piece_index(int dim, int position, kv_part part, int matrix) {
     return ((position / 8 * 2 + part) * (dim / 8) + matrix) * 8 + position % 8;
-}
-
-static constexpr __host__ __device__ int piece_position(int dim, unsigned piece) {
-    return piece / piece_index(dim, 8, KEYS, 0) * 8 + piece % 8;
 }
 
 /* Stores elements 8 chunk to 8 chunk + 7 of a position's key or value. */
@@ -61,8 +58,8 @@ static __device__ __forceinline__ fold_scales fold_sums(softmax_sums &total, sof
     return scales;
 }
 
-static __device__ __forceinline__ float attention_output(float values, softmax_sums total, bool gated, float gate) {
-    return __fdividef(values, total.weight) * (gated ? sigmoid(gate) : 1.0f);
+static __device__ __forceinline__ float attention_output(float values, softmax_sums total, float gate) {
+    return values * __fdividef(1.0f, total.weight) * sigmoid(gate);
 }
 
 /* ---- One warp, within one split. `half` is 0 for a lane's query g, and 1 for its query g + 8. ---- */
@@ -70,15 +67,17 @@ static __device__ __forceinline__ float attention_output(float values, softmax_s
 template <int Dim> struct warp_tile {
     uint4 queries[Dim / 16];  /* mma's A, for each 16 elements. */
     float values[Dim / 8][4]; /* mma's C, for each matrix. */
-    softmax_sums sums[2];     /* The weights are those of this lane's positions alone. */
+    softmax_sums sums[2];     /* Until end_split, the weights are those of this lane's positions alone. */
 
-    __device__ __forceinline__ void load_queries(const bf16 *upper, const bf16 *lower) {
+    /* A query that does not exist is masked to zero. That also makes the compiler gather each A in four consecutive
+     * registers here, where it would otherwise move the loaded words before every mma. */
+    __device__ __forceinline__ void load_queries(const bf16 *const (&from)[2], const uint32_t (&masks)[2]) {
 #pragma unroll
         for (int j = 0; j < Dim / 32; j++) {
-            int chunk = 4 * j + threadIdx.x % 4;
-            uint4 a = reinterpret_cast<const uint4 *>(upper)[chunk], b = reinterpret_cast<const uint4 *>(lower)[chunk];
-            queries[2 * j] = make_uint4(a.x, b.x, a.y, b.y);
-            queries[2 * j + 1] = make_uint4(a.z, b.z, a.w, b.w);
+            uint4 a = reinterpret_cast<const uint4 *>(from[0])[4 * j + threadIdx.x % 4];
+            uint4 b = reinterpret_cast<const uint4 *>(from[1])[4 * j + threadIdx.x % 4];
+            queries[2 * j] = make_uint4(a.x & masks[0], b.x & masks[1], a.y & masks[0], b.y & masks[1]);
+            queries[2 * j + 1] = make_uint4(a.z & masks[0], b.z & masks[1], a.w & masks[0], b.w & masks[1]);
         }
     }
 
@@ -103,8 +102,8 @@ template <int Dim> struct warp_tile {
     }
 
     /* The four lanes' weights are added at XOR distances 2 and 1. */
-    __device__ __forceinline__ softmax_sums split_sums(int half) const {
-        return {sums[half].max, warp_sum<4>(sums[half].weight)};
+    __device__ __forceinline__ void end_split() {
+        for (softmax_sums &s : sums) s.weight = warp_sum<4>(s.weight);
     }
 
     /* Elements 32 j + 8 t onwards. */

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int ROW_THREADS = 128; /* In the kernels that take 8 elements of a row to a thread. */
 constexpr int WARP_COLUMNS = 16;
+constexpr int LONG_COLUMNS = 4 * WARP_COLUMNS;
 constexpr int MAX_DIM = 128;
 constexpr int TILE_ROWS = 16; /* Fetched to shared memory at a time. */
 constexpr int HISTORY = OP_CONV_TAPS - 1;
@@ -158,6 +159,15 @@ __device__ __forceinline__ void sum_rows(float (&x)[4]) {
     }
 }
 
+/* The same sums with a third of the shuffles, where one lane is enough for each: lane l gets that of x[l / 8]. */
+__device__ __forceinline__ float scatter_rows(const float (&x)[4]) {
+    bool upper = threadIdx.x & 16, odd = threadIdx.x & 8;
+    float first = (upper ? x[2] : x[0]) + __shfl_xor_sync(ALL_LANES, upper ? x[0] : x[2], 16);
+    float second = (upper ? x[3] : x[1]) + __shfl_xor_sync(ALL_LANES, upper ? x[1] : x[3], 16);
+    float sum = (odd ? second : first) + __shfl_xor_sync(ALL_LANES, odd ? first : second, 8);
+    return sum + __shfl_xor_sync(ALL_LANES, sum, 4);
+}
+
 /* One lane's part of S. */
 template <int KeyDim> struct lane_state {
     static constexpr int ROWS = KeyDim / 8;
@@ -188,15 +198,15 @@ template <int KeyDim> struct lane_state {
         }
     }
 
-    /* sums = S' x */
+    /* This lane's share of S' x. */
     __device__ __forceinline__ void project(float (&sums)[4], const float (&x)[ROWS]) const {
 #pragma unroll
         for (int i = 0; i < 4 * ROWS; i++) sums[i % 4] = fmaf(s[i / 4][i % 4], x[i / 4], i < 4 ? 0 : sums[i % 4]);
-        sum_rows(sums);
     }
 
-    /* Only S' k, delta and one multiply-add lie between one row and the next: the decay and the output do not. */
-    __device__ __forceinline__ uint2 step(const row_inputs<KeyDim> &in, int block_column) {
+    /* Returns the o of column lane / 8 among the lane's four.
+     * Only S' k, delta and one multiply-add lie between one row and the next: the decay and the output do not. */
+    __device__ __forceinline__ float step(const row_inputs<KeyDim> &in, int block_column) {
         float q[ROWS], k[ROWS], recalled[4], delta[4], o[4];
         load_rows(k, in.k);
         load_rows(q, in.q);
@@ -204,12 +214,13 @@ template <int KeyDim> struct lane_state {
         float v[4] = {bf16_low(pairs.x), bf16_high(pairs.x), bf16_low(pairs.y), bf16_high(pairs.y)};
         float alpha = in.gates.alpha, beta = in.gates.beta;
         project(recalled, k);
+        sum_rows(recalled);
 #pragma unroll
         for (int c = 0; c < 4; c++) delta[c] = beta * fmaf(-alpha, recalled[c], v[c]);
 #pragma unroll
         for (int i = 0; i < 4 * ROWS; i++) s[i / 4][i % 4] = fmaf(k[i / 4], delta[i % 4], alpha * s[i / 4][i % 4]);
         project(o, q);
-        return make_uint2(bf16_pack(o[0], o[1]), bf16_pack(o[2], o[3]));
+        return scatter_rows(o);
     }
 };
 
@@ -239,12 +250,12 @@ __device__ __forceinline__ int rows_at_save(const op_seq &seq, int save) {
 }
 
 /* Each lane writes the very elements of S that it read, so a save in place needs no ordering. */
-template <int KeyDim>
+template <int KeyDim, bool Long>
 __device__ __forceinline__ void run_columns(const gdn_args &a, const op_seq &seq, int head, int first_column) {
     row_inputs<KeyDim> *tiles = shared_memory<row_inputs<KeyDim>>();
     int first_row = seq.first_row, n_rows = seq.n_rows, row_width = a.shape.v_heads * a.shape.v_dim;
     int block_column = threadIdx.x / WARP * WARP_COLUMNS + threadIdx.x % 4 * 4, column = first_column + block_column;
-    bf16 *out = values_at(a, first_row, head * a.shape.v_dim + column);
+    bf16 *out = values_at(a, first_row, head * a.shape.v_dim + column + threadIdx.x % WARP / 8);
     lane_state<KeyDim> state;
     state.load(seq.state == OP_NONE ? nullptr : state.in_head(state_head(a, seq.state, head), column));
     fetch_tile(a, tiles, first_row, min(n_rows, TILE_ROWS), head, first_column);
@@ -259,10 +270,10 @@ __device__ __forceinline__ void run_columns(const gdn_args &a, const op_seq &seq
         }
         int n_steps = min(min(n_rows, save_at) - row, TILE_ROWS - row % TILE_ROWS);
         const row_inputs<KeyDim> *in = tiles + row % (2 * TILE_ROWS);
-#pragma unroll 4
+#pragma unroll(Long ? 4 : 1)
         for (int i = 0; i < n_steps; i++, out += row_width) {
-            uint2 o = state.step(in[i], block_column);
-            if (threadIdx.x % WARP < 4) *reinterpret_cast<uint2 *>(out) = o;
+            bf16 o = bf16_from_float(state.step(in[i], block_column));
+            if (threadIdx.x % 8 < 4) *out = o;
         }
         for (row += n_steps; save_at == row; save_at = rows_at_save(seq, ++save))
             state.store(state.in_head(state_head(a, seq.saves[save].state, head), column));
@@ -294,28 +305,34 @@ __device__ __forceinline__ void save_history(const gdn_args &a, const op_seq &se
  *
  * A task is block_columns columns of one head of one sequence, with S in registers from its first row to its last, or
  * else a share of the saves of the convolution's history.
- * Order of addition: a lane adds its rows of S in rising order, and sum_rows adds the lanes. Columns never meet. */
-template <int KeyDim>
-__global__ void __launch_bounds__(MAX_DIM / WARP_COLUMNS * WARP, 2) recur(const __grid_constant__ gdn_args a) {
-    int seq_tasks = a.state_tasks + a.history_tasks;
-    for (int index = blockIdx.x; index < a.batch.n_seqs * seq_tasks; index += gridDim.x) {
+ * Order of addition: a lane adds its rows of S in rising order, and sum_rows adds the lanes. Columns never meet.
+ *
+ * Short sequences are bound by moving their states: there is a block for each task, which is a whole head. A Long one
+ * is bound by instruction issue, so one block on each multiprocessor takes tasks in turn, with a warp to each of the
+ * four schedulers and the registers to overlap one row with the next. The bits are the same. */
+template <int KeyDim, bool Long>
+__global__ void __launch_bounds__((Long ? LONG_COLUMNS : MAX_DIM) / WARP_COLUMNS * WARP, Long ? 1 : 2)
+    recur(const __grid_constant__ gdn_args a) {
+    int seq_tasks = a.state_tasks + a.history_tasks, index = blockIdx.x;
+    do {
         const op_seq &seq = a.batch.seqs[index / seq_tasks];
         int task = index % seq_tasks, column = task * a.block_columns;
         int channel = 8 * ((task - a.state_tasks) * (int)blockDim.x + (int)threadIdx.x);
         if (!seq.n_rows) continue;
         if (task < a.state_tasks)
-            run_columns<KeyDim>(a, seq, column / a.shape.v_dim, column % a.shape.v_dim);
+            run_columns<KeyDim, Long>(a, seq, column / a.shape.v_dim, column % a.shape.v_dim);
         else if (channel < a.channels)
             save_history(a, seq, channel);
-    }
+    } while (Long && (index += gridDim.x) < a.batch.n_seqs * seq_tasks);
 }
 
 /* ---- On the host ---- */
 
-template <int KeyDim> void launch_recur(int n_blocks, int n_threads, cudaStream_t stream, const gdn_args &a) {
+template <int KeyDim>
+void launch_recur(bool is_long, int n_blocks, int n_threads, cudaStream_t stream, const gdn_args &a) {
     constexpr size_t SHARED_BYTES = 2 * TILE_ROWS * sizeof(row_inputs<KeyDim>);
     static_assert(SHARED_BYTES <= 48 * KIB, "More would need allow_shared.");
-    launch(recur<KeyDim>, n_blocks, n_threads, SHARED_BYTES, stream, a);
+    launch(is_long ? recur<KeyDim, true> : recur<KeyDim, false>, n_blocks, n_threads, SHARED_BYTES, stream, a);
 }
 
 bool supported(int dim) { return dim == 32 || dim == 64 || dim == 128; }
@@ -368,17 +385,15 @@ void cuda_gdn(cudaStream_t stream, void *scratch, const op_shape *shape, int n_s
     int channel_blocks = DIV_UP(a.channels / 8, ROW_THREADS);
     launch(precompute, dim3(DIV_UP(batch->n_rows, a.block_rows), channel_blocks + 1), ROW_THREADS, 0, stream, a);
 
-    /* Short sequences are bound by moving their states, and a block takes a whole head. A long one is bound by
-     * instruction issue: there is one block on each multiprocessor, with at most one warp for each of its 4 schedulers.
-     */
+    /* The few blocks of a long step move a state more slowly, which costs about as much as they gain on 4 rows. */
     bool is_long = batch->max_seq_rows > TILE_ROWS + 4 * batch->n_seqs;
-    a.block_columns = is_long ? MIN(g->v_dim, 4 * WARP_COLUMNS) : g->v_dim;
+    a.block_columns = is_long ? MIN(g->v_dim, LONG_COLUMNS) : g->v_dim;
     int n_threads = a.block_columns / WARP_COLUMNS * WARP, row_width = g->v_heads * g->v_dim;
     a.state_tasks = row_width / a.block_columns;
     a.history_tasks = DIV_UP(a.channels / 8, n_threads);
     int n_tasks = batch->n_seqs * (a.state_tasks + a.history_tasks);
     auto launch_for_dim = g->k_dim == 128 ? launch_recur<128> : g->k_dim == 64 ? launch_recur<64> : launch_recur<32>;
-    launch_for_dim(is_long ? MIN(n_tasks, n_sms) : n_tasks, n_threads, stream, a);
+    launch_for_dim(is_long, is_long ? MIN(n_tasks, n_sms) : n_tasks, n_threads, stream, a);
 
     if (a.block_columns < g->v_dim)
         launch(normalise, dim3(batch->n_rows, DIV_UP(row_width / 8, ROW_THREADS)), ROW_THREADS, 0, stream, a);
