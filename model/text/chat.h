@@ -42,5 +42,5 @@ void chat_free(chat *c); /* Accepts NULL. */
 
 /* Reads messages, tools, chat_template_kwargs, enable_thinking, reasoning_effort, add_generation_prompt and
  * continue_final_message from the request, and ignores its other fields. A prompt of more than max_tokens fails as
- * CHAT_TOO_LONG. Fills prompt, or fills error and leaves nothing to free. */
+ * CHAT_TOO_LONG; 0 sets no limit. Fills prompt, or fills error and leaves nothing to free. */
 bool chat_encode(const chat *c, const json_t *request, size_t max_tokens, chat_prompt *prompt, chat_error *error);

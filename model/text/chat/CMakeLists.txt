@@ -1,0 +1,2 @@
+add_library(chat STATIC arguments.c chat.c layout.c messages.c prompt.c request.c)
+target_link_libraries(chat PUBLIC common text PkgConfig::jansson PRIVATE jinja)

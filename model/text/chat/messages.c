@@ -1,0 +1,220 @@
+/* Rewrites the many shapes of history that clients send into the one that templates expect. */
+#include "model/text/chat/request.h"
+
+#include "common/util.h"
+
+#include <ctype.h>
+#include <string.h>
+
+typedef enum { SYSTEM, USER, ASSISTANT, TOOL } role;
+
+#define LEN(literal) (sizeof(literal) - 1)
+
+static bool is_one_of(const json_t *string, const char *const *words, size_t n, size_t *index) {
+    for (*index = 0; *index < n && json_is_string(string); ++*index)
+        if (json_string_length(string) == strlen(words[*index]) && !strcmp(json_string_value(string), words[*index]))
+            return true;
+    return false;
+}
+
+static const char *const role_names[] = {"system", "user", "assistant", "tool", "developer", "function"};
+
+static bool read_role(chat_request *q, const json_t *message, role *found) {
+    static const role meanings[] = {SYSTEM, USER, ASSISTANT, TOOL, SYSTEM, TOOL};
+    size_t i;
+    if (!json_is_object(message)) return chat_refuse(q, "", "must be an object");
+    if (!is_one_of(chat_member(message, "role"), role_names, COUNT_OF(role_names), &i))
+        return chat_refuse(q, "role", "must be system, developer, user, assistant or tool");
+    *found = meanings[i];
+    return true;
+}
+
+/* Returns the new string, which the object owns. */
+static json_t *set_text(json_t *object, const char *key, const char *text, size_t len) {
+    json_t *string = json_stringn_nocheck(len ? text : "", len);
+    json_object_set_new_nocheck(object, key, string);
+    return string;
+}
+
+/* Templates build headers from the role, so it counts as markup. */
+static json_t *add_message(chat_request *q, role r, size_t position) {
+    json_t *message = json_object();
+    size_t len = strlen(role_names[r]);
+    chat_add_markup(q, set_text(message, "role", role_names[r], len), 0, len);
+    json_array_insert_new(q->messages, position, message);
+    return message;
+}
+
+static bool refuse_part_type(chat_request *q, const json_t *type) {
+    const char *name = json_is_string(type) ? json_string_value(type) : "";
+    int len = 0;
+    while (len < 32 && (isalnum((uint8_t)name[len]) || name[len] == '_')) len++;
+    return chat_refuse(q, "type", "'%.*s' parts are not supported; this server takes only text", len, name);
+}
+
+static bool add_part(chat_request *q, const json_t *part, buf *text) {
+    static const char *const types[] = {"text", "input_text", "output_text", "refusal"};
+    if (json_is_object(part)) {
+        const json_t *type = chat_member(part, "type");
+        size_t i = 0;
+        if (type && !is_one_of(type, types, COUNT_OF(types), &i)) return refuse_part_type(q, type);
+        const char *key = strcmp(types[i], "refusal") == 0 ? "refusal" : "text";
+        part = chat_member(part, key);
+        if (!json_is_string(part)) return chat_refuse(q, key, "must be a string");
+    }
+    if (!json_is_string(part)) return chat_refuse(q, "", "must be an object");
+    buf_add(text, json_string_value(part), json_string_length(part));
+    return true;
+}
+
+static bool add_content(chat_request *q, const json_t *message, buf *text) {
+    const json_t *content = chat_member(message, "content");
+    if (json_is_string(content)) return add_part(q, content, text);
+    if (content && !json_is_array(content)) return chat_refuse(q, "content", "must be a string or an array of parts");
+    for (size_t i = 0; i < json_array_size(content); i++)
+        if (!add_part(q, json_array_get(content, i), text)) return chat_refuse_in(q, "content", i);
+    return true;
+}
+
+static bool add_tool_call(chat_request *q, json_t *call, json_t *calls) {
+    if (!json_is_object(call)) return chat_refuse(q, "", "must be an object");
+    json_t *function = chat_member(call, "function"), *arguments = chat_member(function, "arguments");
+    if (!json_is_object(function)) return chat_refuse(q, "function", "must be an object");
+    if (!json_is_string(chat_member(function, "name"))) return chat_refuse(q, "function.name", "must be a string");
+    if (arguments && !json_is_object(arguments) && !json_is_string(arguments))
+        return chat_refuse(q, "function.arguments", "must be a string of JSON or an object");
+    json_array_append_new(calls, call = json_copy(call));
+    if (json_is_object(arguments)) return true;
+    json_object_set_new(call, "function", function = json_copy(function));
+    json_object_set_new(function, "arguments",
+                        arguments ? chat_parse_arguments(json_string_value(arguments), json_string_length(arguments))
+                                  : json_object());
+    return true;
+}
+
+static bool read_tool_calls(chat_request *q, json_t *message) {
+    json_t *given = json_incref(json_object_get(message, "tool_calls"));
+    if (!given) return true;
+    bool ok = json_is_array(given) || chat_refuse(q, "tool_calls", "must be an array");
+    json_t *calls = json_array();
+    for (size_t i = 0; ok && i < json_array_size(given); i++)
+        ok = add_tool_call(q, json_array_get(given, i), calls) || chat_refuse_in(q, "tool_calls", i);
+    json_object_set_new(message, "tool_calls", calls);
+    if (!json_array_size(calls)) json_object_del(message, "tool_calls"); /* Some templates test only for the key. */
+    json_decref(given);
+    return ok;
+}
+
+/* Templates read reasoning_content or thinking; clients send the first, or reasoning. */
+static bool read_reasoning(chat_request *q, json_t *message) {
+    static const char *const keys[] = {"reasoning_content", "thinking", "reasoning"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        json_t *reasoning = json_object_get(message, keys[i]);
+        if (!reasoning) continue;
+        if (!json_is_string(reasoning)) return chat_refuse(q, keys[i], "must be a string");
+        json_object_set(message, "reasoning_content", reasoning);
+        if (!json_object_get(message, "thinking")) json_object_set(message, "thinking", reasoning);
+        break;
+    }
+    return true;
+}
+
+static const char *skip_newlines(const char *text) { return text + strspn(text, "\n"); }
+
+/* A think block that opens the text moves to reasoning_content if the template reads that, and otherwise stays, with
+ * its tags as markup. Any other tag is plain text; an empty reasoning_content keeps templates from splitting there. */
+static void set_reply(chat_request *q, json_t *message, const buf *text) {
+    const char *start = text->data, *end = start + text->len, *open = start + strspn(start, " \t\r\n");
+    const char *close = memmem(start, text->len, THINK_CLOSE, LEN(THINK_CLOSE));
+    bool has_block = strncmp(open, THINK_OPEN, LEN(THINK_OPEN)) == 0;
+    if (close && q->layout->reads_reasoning && !json_string_length(json_object_get(message, "reasoning_content"))) {
+        const char *first = has_block ? skip_newlines(open + LEN(THINK_OPEN)) : close, *last = close;
+        while (last > first && last[-1] == '\n') last--;
+        set_text(message, "reasoning_content", first, (size_t)(last - first));
+        if (has_block) start = skip_newlines(close + LEN(THINK_CLOSE));
+        has_block = false;
+    }
+    json_t *content = set_text(message, "content", start, (size_t)(end - start));
+    if (!has_block) return;
+    chat_add_markup(q, content, (size_t)(open - start), (size_t)(open - start) + LEN(THINK_OPEN));
+    if (close) chat_add_markup(q, content, (size_t)(close - start), (size_t)(close - start) + LEN(THINK_CLOSE));
+}
+
+static void set_system_turn(chat_request *q, json_t *message, const buf *text) {
+    const chat_layout *layout = q->layout;
+    jinja_range kept = jinja_trim(text->data, text->len);
+    buf turn = {0};
+    buf_add(&turn, layout->system_header.data, layout->system_header.len);
+    buf_add(&turn, text->data + kept.start, kept.end - kept.start);
+    buf_add(&turn, layout->turn_end.data, layout->turn_end.len);
+    json_t *string = set_text(message, JINJA_INSTEAD_OF_RAISING, turn.data, turn.len);
+    chat_add_markup(q, string, 0, layout->system_header.len);
+    chat_add_markup(q, string, turn.len - layout->turn_end.len, turn.len);
+    buf_free(&turn);
+}
+
+static void copy_other_fields(json_t *message, const json_t *given) {
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)given, key, value) {
+        if (!json_is_null(value) && strcmp(key, "role") != 0 && strcmp(key, JINJA_INSTEAD_OF_RAISING) != 0)
+            json_object_set_nocheck(message, key, value);
+    }
+}
+
+static bool finish_message(chat_request *q, const json_t *given, role r, const buf *text) {
+    size_t position = json_array_size(q->messages);
+    bool is_later_system = r == SYSTEM && position > 0;
+    if (is_later_system && q->layout->later_system == LATER_SYSTEM_DROPPED) r = USER;
+    json_t *message = add_message(q, r, position);
+    copy_other_fields(message, given);
+    if (r == ASSISTANT) {
+        q->n_replies++;
+        if (!read_reasoning(q, message) || !read_tool_calls(q, message)) return false;
+        set_reply(q, message, text);
+        return true;
+    }
+    if (r == USER) q->n_replies = 0;
+    set_text(message, "content", text->data, text->len);
+    if (is_later_system && q->layout->later_system == LATER_SYSTEM_RAISES) set_system_turn(q, message, text);
+    return true;
+}
+
+static bool is_system(const json_t *message) {
+    static const char *const names[] = {"system", "developer"};
+    size_t i;
+    return is_one_of(json_object_get(message, "role"), names, COUNT_OF(names), &i);
+}
+
+/* text arrives holding the leading system messages before this one, which are merged into the last of them. */
+static bool read_message(chat_request *q, const json_t *messages, size_t i, buf *text) {
+    const json_t *given = json_array_get(messages, i), *next = json_array_get(messages, i + 1);
+    role r = USER;
+    size_t merged_len = text->len;
+    buf_puts(text, merged_len ? "\n\n" : "");
+    if (!read_role(q, given, &r) || !add_content(q, given, text)) return false;
+    if (merged_len && text->len == merged_len + 2) buf_truncate(text, merged_len);
+    if (r == SYSTEM && !json_array_size(q->messages) && is_system(next)) return true;
+    if (!next && q->continues_final_message) buf_puts(text, CHAT_CONTINUATION_TAG " ");
+    bool ok = finish_message(q, given, r, text);
+    buf_truncate(text, 0);
+    return ok;
+}
+
+bool chat_read_messages(chat_request *q, const json_t *messages) {
+    if (!json_array_size(messages)) return chat_refuse(q, "messages", "must be an array of at least one message");
+    q->messages = json_array();
+    json_object_set_new(q->input.variables, "messages", q->messages);
+    buf text = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(messages); i++) {
+        ok = read_message(q, messages, i, &text) || chat_refuse_in(q, "messages", i);
+        if (ok && q->max_tokens && json_array_size(q->messages) > q->max_tokens) ok = chat_refuse_length(q);
+    }
+    buf_free(&text);
+    return ok;
+}
+
+void chat_insert_empty_query(chat_request *q) {
+    set_text(add_message(q, USER, is_system(json_array_get(q->messages, 0))), "content", "", 0);
+}
