@@ -6,8 +6,7 @@
 static const char *const chat_prompts[] = {
     "Explain how vaccines train the immune system, for a curious twelve-year-old.",
     "Write a Python function that merges overlapping intervals, with tests.",
-    "A tank fills in 6 hours by one pipe and in 4 by another, and drains in 12. How long does it take with all three "
-    "open? Show each step.",
+    "One pipe fills a tank in 6 hours and another in 4. A drain empties it in 12. How long with all three open?",
     "Write a short story about a lighthouse keeper who receives a letter addressed to the sea.",
     "Explica las causas principales de la caída del Imperio romano de Occidente.",
     "Compare PostgreSQL and SQLite for a small web shop, and recommend one.",

@@ -34,10 +34,16 @@ http_config http_defaults(void) {
     };
 }
 
-static bool is_loopback(const struct sockaddr_storage *peer) {
-    if (peer->ss_family == AF_INET) return ntohl(((const struct sockaddr_in *)peer)->sin_addr.s_addr) >> 24 == 127;
-    const struct in6_addr *address = &((const struct sockaddr_in6 *)peer)->sin6_addr;
-    return IN6_IS_ADDR_LOOPBACK(address) || (IN6_IS_ADDR_V4MAPPED(address) && address->s6_addr[12] == 127);
+typedef union {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+} ip_address;
+
+static bool is_loopback(const ip_address *peer) {
+    if (peer->any.sa_family == AF_INET) return ntohl(peer->v4.sin_addr.s_addr) >> 24 == 127;
+    const struct in6_addr *v6 = &peer->v6.sin6_addr;
+    return IN6_IS_ADDR_LOOPBACK(v6) || (IN6_IS_ADDR_V4MAPPED(v6) && v6->s6_addr[12] == 127);
 }
 
 /* Returns false when no more can be accepted for now. */
@@ -47,9 +53,9 @@ static bool accept_one(http_server *server) {
         event_del(server->accept);
         return false;
     }
-    struct sockaddr_storage peer = {0};
+    ip_address peer = {.v6 = {0}};
     socklen_t size = sizeof peer;
-    int fd = accept4(server->fd, (struct sockaddr *)&peer, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int fd = accept4(server->fd, &peer.any, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd < 0) {
         /* Without descriptors or memory the socket stays readable, so watching it would spin. */
         if (errno != EAGAIN && errno != ECONNABORTED && errno != EINTR) event_del(server->accept);
@@ -134,12 +140,11 @@ static bool listen_at(http_server *server, const struct addrinfo *address) {
     set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 60);
     set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 10);
     set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, CONN_OUTPUT_BYTES);
-    struct sockaddr_in6 bound = {0}; /* Both families keep the port at the same offset. */
+    ip_address bound = {.v6 = {0}};
     socklen_t size = sizeof bound;
-    if (bind(fd, address->ai_addr, address->ai_addrlen) || listen(fd, BACKLOG) ||
-        getsockname(fd, (struct sockaddr *)&bound, &size))
+    if (bind(fd, address->ai_addr, address->ai_addrlen) || listen(fd, BACKLOG) || getsockname(fd, &bound.any, &size))
         return false;
-    server->port = ntohs(bound.sin6_port);
+    server->port = ntohs(bound.any.sa_family == AF_INET ? bound.v4.sin_port : bound.v6.sin6_port);
     return true;
 }
 
@@ -151,9 +156,10 @@ static bool start_listening(http_server *server, errmsg *err) {
     int code = getaddrinfo(config->host, port, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &addresses);
     if (code) return err_set(err, "cannot listen on '%s': %s", config->host, gai_strerror(code));
     /* Of a name with both families, such as localhost, every client tries the IPv4 address. */
-    const struct addrinfo *ipv4 = addresses;
-    while (ipv4 && ipv4->ai_family != AF_INET) ipv4 = ipv4->ai_next;
-    bool ok = listen_at(server, ipv4 ? ipv4 : addresses) ||
+    const struct addrinfo *chosen = addresses;
+    for (const struct addrinfo *other = chosen->ai_next; other; other = other->ai_next)
+        if (other->ai_family == AF_INET && chosen->ai_family != AF_INET) chosen = other;
+    bool ok = listen_at(server, chosen) ||
               err_set(err, "cannot listen on %s port %d: %s", config->host, config->port, strerror(errno));
     freeaddrinfo(addresses);
     return ok;

@@ -182,7 +182,10 @@ def test_status_and_workers(mock):
     text = mock.run("status").stdout
     assert "up 1:02:05" in text
     assert "25% reserved, 50% cached" in text
-    assert mock.run("workers").stdout.splitlines()[1].split() == "3f9c box 4242 ready cpu 8 0 256 MiB 25% 50% -".split()
+    assert mock.run("workers").stdout.splitlines() == [
+        "ID    HOST   PID  STATE  DEVICE  RUNNING  WAITING     POOL  RESERVED  CACHED  MODEL",
+        "3f9c  box   4242  ready  cpu           8        0  256 MiB       25%     50%  -",
+    ]
     for url in mock.url + "/", mock.url + "/v1/", mock.url.removeprefix("http://"):
         assert json.loads(routerctl("workers", "--json", "--url", url).stdout) == [WORKER]
 
