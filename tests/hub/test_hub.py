@@ -220,6 +220,14 @@ def test_a_complete_copy_is_used_when_the_hub_fails(hub: MockHub, client: Client
     assert len(hub.requests) == 1
 
 
+def test_an_unreachable_hub(hub: MockHub, client: Client) -> None:
+    folder = client.resolve(which="no-weights")
+    hub.close()
+    assert client.resolve(which="no-weights") == folder
+    assert "trying again" not in client.log
+    assert "cannot reach the hub" in client.error().splitlines()[-1]
+
+
 def test_offline(hub: MockHub, client: Client) -> None:
     offline = Client(hub, client.home)
     offline.env["HF_HUB_OFFLINE"] = "True"

@@ -119,10 +119,11 @@ static void order_marks(int32_t *chars, size_t n) {
 
 /* Puts the NFC of a starter and the unstable characters after it into out. */
 static void normalize_cluster(const char *p, const char *end, char_vec *chars, buf *out) {
-    for (chars->n = 0; p < end;) {
+    chars->n = 0;
+    do {
         vec_reserve(chars, MAX_DECOMPOSITION);
         chars->n += decompose((int32_t)unicode_next(&p), chars->at + chars->n);
-    }
+    } while (p < end);
     order_marks(chars->at, chars->n);
     size_t n = compose(chars->at, chars->n);
     out->len = 0;
