@@ -1,0 +1,139 @@
+#!/usr/bin/env bash
+# Checks the CUDA back end on this machine's GPU, from a bundle that may have been built on another.
+set -euo pipefail
+cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.."
+
+BUNDLE=build-gpu-check
+PROGRAMS=(test_card_device test_card_ops test_card_sample test_parity test_same_bytes bench_card bench_step)
+MAX_BUNDLE_MIB=48 # With the working tree, it stays under 64 MiB.
+DEADLINE_S=460
+
+usage() {
+    cat <<EOT
+Usage: ./dev gpu-check [--bundle | --logs FOLDER]
+
+Runs the kernel tests, compute-sanitizer, tiny-model parity, the same-bytes matrix and timings, within 8 minutes.
+It builds $BUNDLE/ first if that is absent.
+
+  --bundle       Only build $BUNDLE/, afresh. Copy it with the repository to a machine with a GPU.
+  --logs FOLDER  Where gpu-check.log goes. Default: $BUNDLE/
+EOT
+}
+
+die() {
+    echo "gpu-check: $*" >&2
+    exit 1
+}
+
+# ---- The bundle ----
+
+# The shared libraries that the files load, but for the C and C++ runtimes and CUDA's, which the other machine has.
+libraries_of() {
+    ldd "$@" | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|cublasLt)\.so/ { print $3 }' | sort -u
+}
+
+build_bundle() {
+    CMAKE_GENERATOR=Ninja cmake -S . -B build --log-level=WARNING -DBALLAST_TESTS=ON
+    [[ $(cmake --build build --target help) == *ballast-cuda* ]] || die "building the bundle needs CUDA 12 or later"
+    cmake --build build --target ballast-cuda "${PROGRAMS[@]}"
+
+    local draft=$BUNDLE.draft programs=("${PROGRAMS[@]/#/build/tests/bin/}") size
+    rm -rf "$draft" "$BUNDLE"
+    mkdir -p "$draft"/{bin,lib}
+    cp "${programs[@]}" "$draft/bin"
+    libraries_of "${programs[@]}" | xargs cp --dereference --target-directory="$draft/lib"
+    git describe --always --dirty >"$draft/commit" 2>/dev/null || echo unknown >"$draft/commit"
+    size=$(du -sm "$draft" | cut -f1)
+    ((size <= MAX_BUNDLE_MIB)) || die "the bundle takes $size MiB, more than $MAX_BUNDLE_MIB"
+    mv "$draft" "$BUNDLE"
+    echo "gpu-check: $BUNDLE/ is ready, $size MiB"
+}
+
+# ---- The run ----
+
+# stage NAME SECONDS COMMAND...: keeps the output and a verdict in $work, and never fails.
+stage() {
+    local name=$1 limit=$(($2 < DEADLINE_S - SECONDS ? $2 : DEADLINE_S - SECONDS)) start=$SECONDS status=0 verdict
+    shift 2
+    if ! command -v "$1" >/dev/null; then
+        verdict="NOT RUN: no $1"
+    elif ((limit <= 0)); then
+        verdict="NOT RUN: out of time"
+    else
+        timeout --kill-after=3 "$limit" "$@" &>"$work/$name.log" </dev/null || status=$?
+        case $status in
+        0) verdict=passed ;;
+        124) verdict="FAILED: not done in $limit s" ;;
+        *) verdict="FAILED: exit status $status" ;;
+        esac
+        # One write, so that stages that run at once do not interleave.
+        printf '==== %s\n%s\n' "$name" "$(<"$work/$name.log")" >>"$log"
+        if ((status)); then printf '==== %s\n%s\n' "$name" "$(tail -n 12 "$work/$name.log")"; fi
+    fi
+    printf '%-14s %4d s  %s\n' "$name" $((SECONDS - start)) "$verdict" >>"$work/verdicts"
+}
+
+timing() {
+    stage "$@"
+    if grep -q "^$1 .* passed$" "$work/verdicts"; then cat "$work/$1.log"; fi
+}
+
+# Our kernels are in unnamed namespaces. cuBLASLt's are not ours to check, and would take most of the time.
+sanitize() {
+    stage "$1" 130 compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 10 --kernel-name kns=_GLOBAL__N_ \
+        "$BUNDLE/bin/test_card_ops" 'small_*'
+}
+
+run_stages() {
+    local name
+    # These take little memory and are not timed, so they share the card.
+    for name in device ops sample; do stage "$name" 130 "$BUNDLE/bin/test_card_$name" & done
+    for name in memcheck racecheck synccheck; do sanitize "$name" & done
+    wait
+    stage parity 40 "$BUNDLE/bin/test_parity" cuda
+    stage same-bytes 80 "$BUNDLE/bin/test_same_bytes" cuda
+    timing operations 60 "$BUNDLE/bin/bench_card"
+    timing steps 150 "$BUNDLE/bin/bench_step"
+    LD_LIBRARY_PATH=$machine_libraries timing pytorch 90 python3 tests/gpu/torch_baseline.py "$work/operations.log"
+}
+
+# cuBLASLt is too large to bundle. It comes from the machine's toolkit, or else from the copy that PyTorch uses.
+find_cuda() {
+    local toolkit wheels
+    toolkit=$(dirname "$(realpath -m "$(command -v nvcc || echo /usr/local/cuda/bin/nvcc)")")/..
+    wheels=$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))' 2>/dev/null || true)/nvidia
+    machine_libraries=${LD_LIBRARY_PATH-}
+    export LD_LIBRARY_PATH=$PWD/$BUNDLE/lib${machine_libraries:+:$machine_libraries}
+    LD_LIBRARY_PATH+=:$toolkit/lib64:$toolkit/lib:$wheels/cu13/lib:$wheels/cublas/lib
+    PATH+=:$toolkit/bin
+}
+
+run_bundle() {
+    local logs=$1 cards
+    cards=$(nvidia-smi --query-gpu=name,driver_version,memory.total --format=csv,noheader 2>/dev/null) ||
+        die "this machine has no NVIDIA GPU with a working driver, so nothing was checked." \
+            "Run ./dev gpu-check --bundle here, copy the repository with $BUNDLE/ to one that has, and run it there."
+    [[ -d $BUNDLE ]] || build_bundle
+    SECONDS=0
+    find_cuda
+    mkdir -p "$logs"
+    log=$logs/gpu-check.log
+    work=$(mktemp -d)
+    trap 'rm -rf "$work"' EXIT
+
+    echo "bundle of commit $(<"$BUNDLE/commit") on $cards" | tee "$log"
+    run_stages
+    tee -a "$log" <"$work/verdicts"
+    if grep -qv ' passed$' "$work/verdicts"; then die "not everything passed; the whole output is in $log"; fi
+}
+
+case "$#:${1-}" in
+0:) run_bundle "$BUNDLE" ;;
+2:--logs) run_bundle "$2" ;;
+1:--bundle) build_bundle ;;
+1:--help | 1:-h) usage ;;
+*)
+    usage >&2
+    exit 2
+    ;;
+esac
