@@ -1,60 +1,49 @@
-/* The conformance check, at the shapes of real models and at awkward ones. */
+/* The conformance check, at the shapes of real models and at awkward ones. An argument filters the tests by name.
+ * The small shapes suit the emulator and compute-sanitizer; the whole ones run only on a card. */
 #include "tests/test.h"
 
-#include "common/util.h"
 #include "kernels/check/check.h"
 
-/* The emulator is slow, so it sees the models' head sizes with fewer heads, narrower layers and shorter sequences. */
-#define SIZED(on_card, emulated) (EMULATED ? (emulated) : (on_card))
-
-static void check(op_shape shape, int max_positions) {
+static void check(op_shape shape, op_check_config config) {
     shape.eps = 1e-6f;
     shape.max_rows = 2048;
     shape.max_seqs = shape.max_samples = 64;
     errmsg err;
-    op_check_config config = {.seed = 1, .max_positions = max_positions};
     if (!op_check(op_backend_cuda(), &(op_options){0}, &shape, &config, &err)) fail_msg("%s", err.text);
 }
 
-TEST(tiny_hybrid) {
-    check((op_shape){.hidden = 128,
-                     .intermediate = 272,
-                     .n_vocab = 1003,
-                     .attention = {.n_heads = 4, .n_kv_heads = 2, .head_dim = 32, .rope_dim = 8, .gated = true},
-                     .gdn = {.k_heads = 2, .v_heads = 6, .k_dim = 32, .v_dim = 32}},
-          0);
-}
+/* hidden, intermediate, vocabulary; query heads, KV heads, head size, turned, gated; key heads, value heads, sizes. */
+#define SHAPE(hidden, intermediate, n_vocab, ...) ((op_shape){hidden, intermediate, n_vocab, .attention = __VA_ARGS__})
+#define SHORT ((op_check_config){.max_positions = 70})
+#define WHOLE ((op_check_config){0})
 
-TEST(qwen_27b) {
-    check((op_shape){.hidden = SIZED(5120, 1040),
-                     .intermediate = SIZED(17408, 48),
-                     .n_vocab = SIZED(248320, 200),
-                     .attention = {SIZED(24, 6), SIZED(4, 1), .head_dim = 256, .rope_dim = 64, .gated = true},
-                     .gdn = {SIZED(16, 1), SIZED(48, 3), .k_dim = 128, .v_dim = 128}},
-          SIZED(0, 70));
-}
-
-TEST(smollm2) {
-    check((op_shape){.hidden = SIZED(576, 48),
-                     .intermediate = 1536,
-                     .n_vocab = SIZED(49152, 9000),
-                     .attention = {.n_heads = 9, .n_kv_heads = 3, .head_dim = 64, .rope_dim = 64}},
-          SIZED(0, 70));
-}
+TEST(small_hybrid) { check(SHAPE(128, 272, 1003, {4, 2, 32, 8, true}, {2, 6, 32, 32}), WHOLE); }
+TEST(small_qwen_27b) { check(SHAPE(1040, 48, 200, {6, 1, 256, 64, true}, {1, 3, 128, 128}), SHORT); }
+TEST(small_smollm2) { check(SHAPE(48, 1536, 9000, {9, 3, 64, 64, false}), SHORT); }
 
 /* Past 8,192 a thread of add_norm holds two pieces of the row. */
-TEST(widest_norm) {
-    op_shape shape = {.hidden = 8192 + 48, .intermediate = 16, .n_vocab = 16, .eps = 1e-5f};
-    shape.attention = (op_attention_shape){.n_heads = 1, .n_kv_heads = 1, .head_dim = 64, .rope_dim = 64};
-    shape.max_rows = shape.max_seqs = shape.max_samples = 16;
-    errmsg err;
-    if (!op_check(op_backend_cuda(), &(op_options){0}, &shape, &(op_check_config){.only = "add_norm"}, &err))
-        fail_msg("%s", err.text);
+TEST(small_but_for_the_norm) {
+    check(SHAPE(8192 + 48, 16, 16, {1, 1, 64, 64, false}), (op_check_config){.only = "add_norm"});
 }
 
+#if !EMULATED
+TEST(whole_qwen_27b) { check(SHAPE(5120, 17408, 248320, {24, 4, 256, 64, true}, {16, 48, 128, 128}), WHOLE); }
+TEST(whole_qwen_0_8b) { check(SHAPE(1024, 3584, 248320, {8, 2, 256, 64, true}, {16, 16, 128, 128}), WHOLE); }
+TEST(whole_smollm2) { check(SHAPE(576, 1536, 49152, {9, 3, 64, 64, false}), WHOLE); }
+#endif
+
 int main(int argc, char **argv) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(tiny_hybrid), cmocka_unit_test(qwen_27b),
-                                       cmocka_unit_test(smollm2), cmocka_unit_test(widest_norm)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(small_hybrid),
+        cmocka_unit_test(small_qwen_27b),
+        cmocka_unit_test(small_smollm2),
+        cmocka_unit_test(small_but_for_the_norm),
+#if !EMULATED
+        cmocka_unit_test(whole_qwen_27b),
+        cmocka_unit_test(whole_qwen_0_8b),
+        cmocka_unit_test(whole_smollm2),
+#endif
+    };
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
