@@ -8,25 +8,28 @@ static json_t *parse_object(const char *text, size_t len) {
     return NULL;
 }
 
-/* Closes whatever is open at the end of the text, and parses that. *whole_len receives where the unfinished part
- * begins: the last escape of an open string, or else the last member or item. */
-static json_t *parse_closed(const char *text, size_t len, size_t *whole_len) {
+typedef struct {
+    size_t member; /* Where the last member or item begins. */
+    size_t escape; /* The last escape within it, or the same. */
+} cut_points;
+
+/* Closes whatever is open at the end of the text, and parses that. */
+static json_t *parse_closed(const char *text, size_t len, cut_points *cuts) {
     buf closed = {0}, closers = {0};
     bool in_string = false;
-    *whole_len = 0;
-    for (size_t i = 0, member = 0; i < len; i++) {
+    *cuts = (cut_points){0};
+    for (size_t i = 0; i < len; i++) {
         char c = text[i];
-        if (in_string && c == '\\') {
-            *whole_len = i++;
-        } else if (c == '"') {
+        if (c == '"') {
             in_string = !in_string;
-            *whole_len = member;
-        } else if (!in_string && (c == '{' || c == '[')) {
+        } else if (in_string) {
+            if (c == '\\') cuts->escape = i++;
+        } else if (c == '{' || c == '[') {
             buf_putc(&closers, c == '{' ? '}' : ']');
-            *whole_len = member = i + 1;
-        } else if (!in_string && c == ',') {
-            *whole_len = member = i;
-        } else if (!in_string && (c == '}' || c == ']') && closers.len) {
+            cuts->escape = cuts->member = i + 1;
+        } else if (c == ',') {
+            cuts->escape = cuts->member = i;
+        } else if ((c == '}' || c == ']') && closers.len) {
             closers.len--;
         }
     }
@@ -42,8 +45,11 @@ static json_t *parse_closed(const char *text, size_t len, size_t *whole_len) {
 json_t *chat_parse_arguments(const char *text, size_t len) {
     jinja_range kept = jinja_trim(text, len);
     if (kept.start == kept.end) return json_object();
-    json_t *object = parse_object(text, len);
-    /* A cut costs at most half an escape, the surrogate before it and the key they are in. */
-    for (size_t n_cuts = 0, end = len; !object && n_cuts <= 3; n_cuts++) object = parse_closed(text, end, &end);
+    cut_points cuts;
+    json_t *object = parse_closed(text, len, &cuts);
+    /* A cut spoils half an escape, perhaps the surrogate before it too, or else the last member. */
+    size_t member = cuts.member;
+    for (int i = 0; i < 2 && !object && cuts.escape > member; i++) object = parse_closed(text, cuts.escape, &cuts);
+    if (!object) object = parse_closed(text, member, &cuts);
     return object ? object : json_pack("{ss%}", "arguments", text, len);
 }

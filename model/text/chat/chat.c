@@ -31,12 +31,8 @@ static const json_t *named_template(const json_t *templates, const char *name) {
     return json_object_get(templates, name);
 }
 
-static bool learn_tool_use(chat *c, const json_t *source, errmsg *err) {
-    json_t *variables = json_copy(c->variables);
-    json_object_set_new(variables, "tools", json_array());
-    bool ok = chat_layout_learn(&c->with_tools, json_string_value(source), json_string_length(source), variables, err);
-    json_decref(variables);
-    return ok || err_prefix(err, "tool_use");
+static bool learn(const chat *c, chat_layout *layout, const json_t *source, errmsg *err) {
+    return chat_layout_learn(layout, json_string_value(source), json_string_length(source), c->variables, err);
 }
 
 static bool learn_from_config(chat *c, const json_t *templates, errmsg *err) {
@@ -44,8 +40,8 @@ static bool learn_from_config(chat *c, const json_t *templates, errmsg *err) {
     const json_t *tool_use = named_template(templates, "tool_use");
     if (!json_is_string(plain))
         return err_set(err, "there is none in chat_template.jinja, and no default one in tokenizer_config.json");
-    return chat_layout_learn(&c->plain, json_string_value(plain), json_string_length(plain), c->variables, err) &&
-           (!json_is_string(tool_use) || learn_tool_use(c, tool_use, err));
+    if (!learn(c, &c->plain, plain, err)) return false;
+    return !json_is_string(tool_use) || learn(c, &c->with_tools, tool_use, err) || err_prefix(err, "tool_use");
 }
 
 chat *chat_new(const char *template_text, const json_t *tokenizer_config, const tokenizer *tok, errmsg *err) {

@@ -93,9 +93,9 @@ static void learn_later_system(probe *p) {
     json_array_insert_new(p->messages, 2, reminder);
     char *text = render(p, true);
     const char *later = after(text, ANSWER);
+    bool can_stand_in = p->layout->system_header.len && !*after(text, REMINDER);
     if (strstr(later, STAND_IN))
-        p->layout->later_system =
-            p->layout->system_header.len && !strstr(text, REMINDER) ? LATER_SYSTEM_RAISES : LATER_SYSTEM_DROPPED;
+        p->layout->later_system = can_stand_in ? LATER_SYSTEM_RAISES : LATER_SYSTEM_DROPPED;
     else
         p->layout->later_system = strstr(later, REMINDER) ? LATER_SYSTEM_RENDERED : LATER_SYSTEM_DROPPED;
     free(text);
@@ -115,6 +115,10 @@ bool chat_layout_learn(chat_layout *layout, const char *source, size_t len, json
     json_object_set_new(p.variables, "messages", p.messages);
     add_message(&p, "user", QUESTION);
     char *asked = render(&p, false);
+    if (!asked) { /* A template for tool use may take a list of tools for granted. */
+        json_object_set_new(p.variables, "tools", json_array());
+        asked = render(&p, false);
+    }
     bool ok = asked || p.error.kind == JINJA_RAISED; /* A template may insist on more, such as a system message. */
     if (ok) {
         learn_headers(&p, asked);

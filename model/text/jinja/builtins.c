@@ -90,8 +90,8 @@ static jvalue make_mapping(jrun *r, const jcall *c) {
 
 static jvalue raise_exception(jrun *r, const jcall *c) {
     if (r->item && r->item->kind == J_DICT) {
-        const jvalue *instead = jdict_find(r, r->item->dict, jstring(JSTR(JINJA_INSTEAD_OF_RAISING)));
-        if (instead) return *instead;
+        r->instead = jdict_find(r, r->item->dict, jstring(JSTR(JINJA_INSTEAD_OF_RAISING)));
+        if (r->instead) return jstring(JSTR(""));
     }
     jstr message = jformat_str(r, c->arg[0]);
     jrun_raise(r, message.at, message.len);

@@ -19,8 +19,9 @@ enum {
     JINJA_MAX_MEMORY_BYTES = 1 << 30,
 };
 
-/* If a template calls raise_exception while its innermost loop is at an object with this key, the call yields the
- * key's value instead. This lets a caller write a turn that the template refuses, in the place where it stands. */
+/* If a template calls raise_exception while its innermost loop is at an object with this key, the key's value
+ * replaces that pass of the loop. This lets a caller write a turn that the template refuses, in the place where it
+ * stands. */
 #define JINJA_INSTEAD_OF_RAISING "__instead_of_raising__"
 
 typedef struct jinja jinja;

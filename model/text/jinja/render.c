@@ -80,6 +80,16 @@ jvalue jrender_loop_attribute(jrun *r, jloop *loop, jstr name) {
     return jundefined(name);
 }
 
+static flow run_pass(jrun *r, jscope *scope, const jnode *body, jstr *out) {
+    jstr before = *out;
+    flow next = run_statements(r, scope, body, out);
+    if (!r->instead) return next;
+    *out = before;
+    jstr_add(r, out, jformat_str(r, *r->instead));
+    r->instead = NULL;
+    return GO_ON;
+}
+
 static flow run_for(jrun *r, jscope *outer, const jnode *node, jstr *out) {
     jloop *loop = JRUN_NEW(r, jloop, .node = node, .condition_scope = node->condition ? new_scope(r, outer) : NULL);
     *(node->condition ? &loop->untested : &loop->items) = jvalue_items(r, jeval(r, outer, node->right));
@@ -93,7 +103,7 @@ static flow run_for(jrun *r, jscope *outer, const jnode *node, jstr *out) {
         scope->bindings.n = 0;
         assign(r, scope, node->left, *r->item);
         bind(r, scope, JSYMBOL_LOOP, (jvalue){.kind = J_LOOP, .loop = loop});
-        next = run_statements(r, scope, node->body, out);
+        next = run_pass(r, scope, node->body, out);
         finished_a_pass |= next == GO_ON;
     }
     r->item = outer_item;
@@ -130,7 +140,7 @@ static flow run_statement(jrun *r, jscope *scope, const jnode *node, jstr *out) 
 static flow run_statements(jrun *r, jscope *scope, const jnode *node, jstr *out) {
     flow next = GO_ON;
     jrun_enter(r);
-    for (; node && next == GO_ON; node = node->next) next = run_statement(r, scope, node, out);
+    for (; node && next == GO_ON && !r->instead; node = node->next) next = run_statement(r, scope, node, out);
     jrun_leave(r);
     return next;
 }

@@ -15,8 +15,9 @@ typedef struct {
     size_t n_spare_bytes, n_allocated_bytes;
     uint64_t n_steps;
     uint32_t depth;
-    uint32_t line;             /* Of the template, for messages. */
-    const struct jvalue *item; /* Where the innermost loop is, or NULL. */
+    uint32_t line;                /* Of the template, for messages. */
+    const struct jvalue *item;    /* Where the innermost loop is, or NULL. */
+    const struct jvalue *instead; /* Replaces that loop's pass, which ends with the current statement; or NULL. */
     jinja_error *error;
     jmp_buf escape;
 } jrun;
