@@ -1,0 +1,7 @@
+ballast_test(link SOURCES test_link.c LIBS proto)
+ballast_test(router_decoder SOURCES test_decoder.c LIBS router)
+ballast_test(router_fleet SOURCES test_fleet.c LIBS router)
+
+add_executable(sim_worker sim_worker.c)
+target_link_libraries(sim_worker PRIVATE proto checkpoint PkgConfig::jansson)
+set_target_properties(sim_worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
