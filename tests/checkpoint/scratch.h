@@ -36,6 +36,7 @@ static inline const char *scratch_path(const char *folder, const char *name) {
 }
 
 static inline void scratch_write(const char *folder, const char *name, const void *data, size_t n_bytes) {
+    remove(scratch_path(folder, name)); /* ext4 flushes a file that is overwritten, which is slow. */
     FILE *file = fopen(scratch_path(folder, name), "wb");
     assert_non_null(file);
     assert_int_equal(fwrite(data, 1, n_bytes, file), n_bytes);
