@@ -8,6 +8,9 @@ add_library(kernels_cuda_emulated STATIC ${host_sources} ${kernel_sources})
 target_link_libraries(kernels_cuda_emulated PRIVATE cuda_emulator kernels_host)
 
 ballast_test(cuda_emulator SOURCES test_emulator.cpp LIBS cuda_emulator LABELS cuda-emulated)
+ballast_test(cuda_ptx SOURCES test_ptx.cpp LIBS cuda_emulator LABELS cuda-emulated)
+ballast_test(cuda_attention SOURCES test_attention.cpp LIBS kernels_cuda_emulated cuda_emulator kernels_reference
+  LABELS cuda-emulated)
 
 # test_NAME.c as the emulated test cuda_NAME, and as the program test_card_NAME, which tests/gpu/check.sh runs.
 function(cuda_test name)
@@ -23,6 +26,7 @@ function(cuda_test name)
 endfunction()
 
 cuda_test(device)
+cuda_test(heads)
 cuda_test(ops)
 cuda_test(sample)
 

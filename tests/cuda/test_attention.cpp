@@ -1,0 +1,254 @@
+/* What the conformance check does not reach in attention: long contexts, and the ways that work is divided on cards
+ * of other sizes. It calls the launcher itself, on host memory. */
+#include "kernels/cuda/launch.cuh"
+
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/attention_plan.cuh"
+#include "tests/cuda/emulator/runtime.h"
+
+#include <algorithm>
+#include <vector>
+
+extern "C" {
+#include "tests/test.h"
+}
+
+namespace {
+
+using std::vector;
+
+struct card {
+    int n_sms;
+    size_t shared_bytes;
+};
+
+constexpr card H100 = {132, 227 * KIB}, SMALL = {1, 99 * KIB};
+constexpr int MAX_POSITIONS = 262144;
+constexpr op_attention_shape QWEN_27B = {24, 4, 256, 64, true}, TINY = {6, 1, 32, 8, true};
+
+op_shape shape_of(op_attention_shape heads, int max_rows, int max_seqs, int max_positions) {
+    op_shape shape = {};
+    shape.eps = 1e-6f;
+    shape.attention = heads;
+    shape.page_bytes = op_kv_layer_bytes(&heads);
+    shape.max_rows = max_rows;
+    shape.max_seqs = max_seqs;
+    shape.max_positions = max_positions;
+    return shape;
+}
+
+struct span {
+    int position, n_rows;
+};
+
+/* One text, whose rows are a function of their position, with a pool on each back end. Page 0 is zeros, and stands
+ * for all that no step has written: so a long context costs little, and each written page weighs a lot. */
+class context {
+  public:
+    int n_spread_rows = 0; /* In the last step. */
+
+    context(op_attention_shape heads, int n_written_pages)
+        : heads(heads), pool((1 + n_written_pages) * op_kv_layer_bytes(&heads) / 2), reference_pool(pool) {
+        std::fill(pool.begin() + op_kv_layer_bytes(&heads) / 2, pool.end(), 0xffff);
+        for (int i = 0; i < heads.head_dim; i++) norm.push_back(1 + 0.1f * (i % 5));
+        for (int i = 0; i < heads.rope_dim; i += 2) inv_freq.push_back(powf(1e7f, -(float)i / heads.rope_dim));
+    }
+
+    /* Each span is a sequence. With no room for slots, all of them stay whole. */
+    vector<bf16> run(card on, const vector<span> &spans, bool slots = true) {
+        op_batch batch = describe(spans, pool.data());
+        op_shape shape = shape_of(heads, batch.n_rows, batch.n_seqs, slots ? MAX_POSITIONS : 0);
+        vector<bf16> qkv = inputs(spans), y((size_t)batch.n_rows * heads.n_heads * heads.head_dim, 0xffff);
+        op_attention_layer layer = {0, norm.data(), norm.data(), inv_freq.data()};
+        cudaStream_t stream;
+        void *scratch;
+        errmsg err;
+        emu::max_shared_bytes = on.shared_bytes;
+        assert_true(cuda_attention_prepare(&shape, &err));
+        assert_int_equal(cudaMalloc(&scratch, cuda_attention_scratch_bytes(&shape)), cudaSuccess);
+        cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+        cuda_attention(stream, scratch, &shape, on.n_sms, y.data(), qkv.data(), &layer, &batch);
+        cudaStreamDestroy(stream);
+        n_spread_rows = static_cast<plan_counts *>(scratch)->n_spread_rows;
+        cudaFree(scratch);
+        assert_int_equal(cudaGetLastError(), cudaSuccess);
+        return y;
+    }
+
+    vector<float> run_reference(const vector<span> &spans) {
+        op_batch batch = describe(spans, reference_pool.data());
+        op_shape shape = shape_of(heads, batch.n_rows, batch.n_seqs, MAX_POSITIONS);
+        vector<float> qkv, y((size_t)batch.n_rows * heads.n_heads * heads.head_dim);
+        for (bf16 x : inputs(spans)) qkv.push_back(bf16_to_float(x));
+        op_attention_layer layer = {0, norm.data(), norm.data(), inv_freq.data()};
+        const op_backend *reference = op_backend_reference();
+        op_options options = {};
+        op_info info;
+        errmsg err;
+        op_device *dev = reference->open(&options, &info, &err);
+        assert_true(dev && reference->prepare(dev, &shape, &err));
+        reference->attention(dev, y.data(), qkv.data(), &layer, &batch);
+        reference->close(dev);
+        return y;
+    }
+
+    /* Gives both back ends a page's keys and values, at the cost of a short context. */
+    void write_page(int page) {
+        std::swap(pages[0], pages[page]);
+        run(SMALL, {{0, OP_PAGE_TOKENS}});
+        run_reference({{0, OP_PAGE_TOKENS}});
+        std::swap(pages[0], pages[page]);
+        seed += MAX_POSITIONS;
+    }
+
+  private:
+    op_attention_shape heads;
+    vector<uint16_t> pool, reference_pool;
+    vector<float> norm, inv_freq;
+    vector<uint32_t> pages = vector<uint32_t>(MAX_POSITIONS / OP_PAGE_TOKENS);
+    vector<op_seq> seqs;
+    vector<int32_t> row_seq;
+    uint32_t n_pages = 1;
+    uint64_t seed = 0;
+
+    op_batch describe(const vector<span> &spans, void *memory) {
+        op_batch batch = {};
+        seqs.clear();
+        row_seq.clear();
+        for (span s : spans) {
+            for (int p = s.position; p < s.position + s.n_rows; p++)
+                if (!pages[p / OP_PAGE_TOKENS]) pages[p / OP_PAGE_TOKENS] = n_pages++;
+            seqs.push_back({(int)row_seq.size(), s.n_rows, s.position, 0, OP_NONE, 0, {}});
+            row_seq.insert(row_seq.end(), s.n_rows, (int)seqs.size() - 1);
+            batch.max_seq_rows = MAX(batch.max_seq_rows, s.n_rows);
+        }
+        batch.n_rows = (int)row_seq.size();
+        batch.n_seqs = (int)seqs.size();
+        batch.row_seq = row_seq.data();
+        batch.seqs = seqs.data();
+        batch.pages = pages.data();
+        batch.pool = memory;
+        return batch;
+    }
+
+    vector<bf16> inputs(const vector<span> &spans) const {
+        vector<bf16> qkv;
+        for (span s : spans) {
+            for (int p = s.position; p < s.position + s.n_rows; p++) {
+                uint64_t rng = seed + p;
+                for (int i = 0; i < op_attention_width(&heads); i++) qkv.push_back(bf16_from_float(rng_signed(&rng)));
+            }
+        }
+        return qkv;
+    }
+};
+
+/* By root mean square, to which each BF16 rounding adds about 0.2%. */
+void assert_close(const vector<bf16> &got, const vector<float> &expected) {
+    double error = 0, size = 0;
+    for (size_t i = 0; i < expected.size(); i++) {
+        error += pow(bf16_to_float(got[i]) - expected[i], 2);
+        size += pow(expected[i], 2);
+    }
+    if (!(sqrt(error / size) < 0.01)) fail_msg("the relative error is %g", sqrt(error / size));
+}
+
+/* `all` holds the rows of `whole`, and `got` those of some spans within it. */
+void assert_same_rows(const vector<bf16> &got, const vector<span> &spans, const vector<bf16> &all, span whole) {
+    size_t width = all.size() / whole.n_rows;
+    const bf16 *next = got.data();
+    for (span s : spans) {
+        assert_memory_equal(next, &all[(s.position - whole.position) * width], sizeof(bf16) * s.n_rows * width);
+        next += s.n_rows * width;
+    }
+}
+
+TEST(splits_cover_each_page_once) {
+    for (int split = 0, page = 0; page < 1 << 20; split++) {
+        int n_pages = split_pages_at(page);
+        assert_int_equal(split_first_page(split), page);
+        assert_int_equal(split_pages_at(page + n_pages - 1), n_pages);
+        assert_int_equal(count_splits(page * OP_PAGE_TOKENS + 1), split + 1);
+        page += n_pages;
+        assert_int_equal(count_splits(page * OP_PAGE_TOKENS), split + 1);
+    }
+}
+
+TEST(prefill_verify_and_decode_agree_at_real_shapes) {
+    const op_attention_shape qwen_0_8b = {8, 2, 256, 64, true}, qwen3 = {16, 8, 128, 128, false};
+    const op_attention_shape smollm2 = {9, 3, 64, 64, false}, wider_than_a_tile = {130, 1, 32, 32, false};
+    for (op_attention_shape heads : {QWEN_27B, qwen_0_8b, qwen3, smollm2, wider_than_a_tile}) {
+        const span prompt = {0, 140};
+        context c(heads, 5);
+        vector<bf16> all = c.run(H100, {prompt}, false);
+        assert_close(all, c.run_reference({prompt}));
+        for (const vector<span> &spans : {vector<span>{{139, 1}, {128, 1}, {64, 1}, {63, 1}}, {{120, 16}}}) {
+            for (card on : {H100, SMALL}) assert_same_rows(c.run(on, spans, on.n_sms > 1), spans, all, prompt);
+        }
+    }
+}
+
+/* Written pages lie on both sides of each place where splits grow, and the rows straddle the last of them. */
+TEST(long_contexts) {
+    for (int end_page : {tier_end(2), tier_end(4), tier_end(8), tier_end(16), MAX_POSITIONS / OP_PAGE_TOKENS - 32}) {
+        context c(TINY, 20);
+        for (int n = SHORTEST_SPLIT; tier_end(n) < end_page; n *= 2)
+            for (int page : {tier_end(n) - 1, tier_end(n), tier_end(n) + 2 * n}) c.write_page(page);
+        c.write_page(end_page - 1);
+        const span rows = {end_page * OP_PAGE_TOKENS - 1, 2};
+        vector<bf16> spread = c.run(H100, {rows});
+        assert_int_equal(c.n_spread_rows, rows.n_rows);
+        assert_close(spread, c.run_reference({rows}));
+        assert_same_rows(c.run(H100, {rows}, false), {rows}, spread, rows);
+        assert_int_equal(c.n_spread_rows, 0);
+    }
+}
+
+/* A difference in the last bit of FP32 shows in about one BF16 value in 30,000, so this compares many. */
+TEST(whole_and_spread_agree_on_many_values) {
+    const span rows = {1000, 300};
+    context c({6, 1, 128, 32, true}, 42);
+    for (int page = 0; page < 32; page++) c.write_page(page);
+    vector<bf16> all = c.run(SMALL, {rows}, false);
+    for (span part : {span{1000, 100}, {1100, 100}, {1200, 100}}) {
+        assert_same_rows(c.run(H100, {part}), {part}, all, rows);
+        assert_int_equal(c.n_spread_rows, part.n_rows);
+    }
+}
+
+/* More sequences than a block has threads, and both kinds in one step. */
+TEST(a_mixed_step) {
+    const span prompt = {0, 700};
+    context c(TINY, 22);
+    vector<bf16> all = c.run(H100, {prompt}, false);
+    vector<span> spans = {{100, 90}, {0, 0}, {699, 1}};
+    for (int i = 0; i < 300; i++) spans.push_back({i % 3 ? i % 70 : 400 + i, 1});
+    assert_same_rows(c.run(H100, spans), spans, all, prompt);
+    assert_in_range(c.n_spread_rows, 1, 101);
+}
+
+TEST(scratch_stays_modest) {
+    op_shape shape = shape_of(QWEN_27B, 16384, 256, MAX_POSITIONS);
+    assert_in_range(cuda_attention_scratch_bytes(&shape), 1, 300 * MIB);
+}
+
+TEST(refuses_a_head_size_by_name) {
+    op_shape shape = shape_of({4, 4, 80, 80, false}, 1, 1, 1);
+    errmsg err;
+    assert_false(cuda_attention_prepare(&shape, &err));
+    assert_true(strstr(err.text, "head_dim") && strstr(err.text, "80"));
+}
+
+} // namespace
+
+int main(int argc, char **argv) {
+    const CMUnitTest tests[] = {cmocka_unit_test(splits_cover_each_page_once),
+                                cmocka_unit_test(prefill_verify_and_decode_agree_at_real_shapes),
+                                cmocka_unit_test(long_contexts),
+                                cmocka_unit_test(whole_and_spread_agree_on_many_values),
+                                cmocka_unit_test(a_mixed_step),
+                                cmocka_unit_test(scratch_stays_modest),
+                                cmocka_unit_test(refuses_a_head_size_by_name)};
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
+}
