@@ -10,10 +10,11 @@ namespace {
 
 constexpr int STORE_THREADS = 256;
 constexpr int MAX_HEAD_DIM = 256;
-constexpr int STAGES = 3;      /* Pages in shared memory: one in use and two on their way. */
-constexpr int SM_WARPS = 8;    /* Of `attend`, whose registers at head_dim 256 leave room for no more. */
-constexpr int MAX_SMS = 192;   /* Bounds the scratch for totals. */
-constexpr int MERGE_WARPS = 4; /* In a block. */
+constexpr int STAGES = 3;   /* Pages in shared memory: one in use and two on their way. */
+constexpr int SM_WARPS = 8; /* Of `attend`, whose registers at head_dim 256 leave room for no more. */
+constexpr int SM_THREADS = SM_WARPS * WARP;
+constexpr int MAX_SMS = 192; /* Bounds the scratch for totals. */
+constexpr int MERGE_THREADS = 128;
 constexpr size_t MAX_SLOT_BYTES = 256 * MIB;
 
 struct attention_args {
@@ -53,6 +54,12 @@ union store_memory {
     } rope;
 };
 
+/* Within 2e-7 at any position. sincosf is as precise, but reduces large angles by a slow path in local memory. */
+__device__ __forceinline__ void sine_and_cosine(float angle, float *sine, float *cosine) {
+    double turns = angle * (0.5 * M_1_PI);
+    sincospif(2 * (float)(turns - rint(turns)), sine, cosine);
+}
+
 /* Turns the elements from `first` on, given the whole head in shared memory. */
 __device__ __forceinline__ void turn(float8 &x, const store_memory *memory, const float *head, int first, int half) {
 #pragma unroll
@@ -86,8 +93,8 @@ __global__ void __launch_bounds__(STORE_THREADS) store_and_plan(const __grid_con
     int position = seq.position + row - seq.first_row;
     uint32_t page_id = a.batch.pages[seq.kv + position / OP_PAGE_TOKENS];
     if ((int)threadIdx.x < half)
-        sincosf((float)position * a.layer.inv_freq[threadIdx.x], &memory->rope.sines[threadIdx.x],
-                &memory->rope.cosines[threadIdx.x]);
+        sine_and_cosine((float)position * a.layer.inv_freq[threadIdx.x], &memory->rope.sines[threadIdx.x],
+                        &memory->rope.cosines[threadIdx.x]);
 
     if (a.layer.q_norm) {
         float8 weight = load8((key < 0 ? a.layer.q_norm : a.layer.k_norm) + 8 * chunk);
@@ -139,7 +146,8 @@ constexpr __host__ __device__ size_t attend_base_bytes(int dim) {
     return sizeof(attend_header) + sizeof(uint4) * STAGES * page_pieces(dim);
 }
 
-/* Positions that no query of the task sees may never have been written, so they arrive as zeros. */
+/* Positions that no query of the task sees may never have been written, so they arrive as zeros.
+ * Past the task's last page it commits an empty group, so that every wait counts the same. */
 template <int Dim>
 __device__ __forceinline__ void fetch_page(const attention_args &a, attend_header &h, int page, uint32_t page_id) {
     const attention_task &task = h.task;
@@ -228,8 +236,8 @@ __device__ __forceinline__ void start_queries(const attention_args &a, attend_he
     uint32_t masks[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        int wanted = task.first_query + threadIdx.x / WARP * WARP_QUERIES + 8 * half + threadIdx.x % WARP / 4,
-            query = min(wanted, task.end_query - 1);
+        int wanted = task.first_query + threadIdx.x / WARP * WARP_QUERIES + 8 * half + threadIdx.x % WARP / 4;
+        int query = min(wanted, task.end_query - 1);
         int row = query / a.plan.group, head = task.kv_head * a.plan.group + query % a.plan.group;
         if (threadIdx.x % 4 == 0) h.lane_query(half) = {row, (short)head, wanted == query, {NO_SCORE, 0}};
         from[half] = query_at(a, task.first_row + row, head);
@@ -244,8 +252,8 @@ template <int Dim> __device__ __forceinline__ void run_task(const attention_args
     if (task.first_page >= task.end_page) return;
     uint32_t first_id = page_id_of(a, task, task.first_page), second_id = page_id_of(a, task, task.first_page + 1);
     uint32_t next_id = page_id_of(a, task, task.first_page + 2);
-    bool has_queries =
-        task.first_query + (int)threadIdx.x / WARP * WARP_QUERIES < task.end_query; /* Or only fetches. */
+    /* A warp without queries still fetches its share of the pages. */
+    bool has_queries = task.first_query + (int)threadIdx.x / WARP * WARP_QUERIES < task.end_query;
     fetch_page<Dim>(a, h, task.first_page, first_id);
     fetch_page<Dim>(a, h, task.first_page + 1, second_id);
     warp_tile<Dim> tile;
@@ -282,7 +290,7 @@ template <int Dim> __device__ __forceinline__ void run_task(const attention_args
  *
  * Order of addition: within a split, page by page from zero, as in warp_tile::attend; then the splits by `fold`,
  * first to last, from zero. A query's place in its tile, and the pages past its own, change nothing. */
-template <int Dim> __global__ void __launch_bounds__(SM_WARPS *WARP) attend(const __grid_constant__ attention_args a) {
+template <int Dim> __global__ void __launch_bounds__(SM_THREADS) attend(const __grid_constant__ attention_args a) {
     attend_header &h = *shared_memory<attend_header>();
     if (threadIdx.x == 0)
         h.totals = a.totals ? a.totals + (size_t)blockIdx.x * a.plan.tile_queries * (Dim / 4)
@@ -300,7 +308,7 @@ template <int Dim> __global__ void __launch_bounds__(SM_WARPS *WARP) attend(cons
 
 /* The y of spread sequences, with the very operations that `attend` applies to whole ones. A thread takes one element,
  * and loads many slots at a time because the fold itself is serial. */
-__global__ void __launch_bounds__(MERGE_WARPS *WARP) merge(const __grid_constant__ attention_args a) {
+__global__ void __launch_bounds__(MERGE_THREADS) merge(const __grid_constant__ attention_args a) {
     constexpr int BATCH = 32;
     int dim = a.shape.head_dim, row_width = a.shape.n_heads * dim;
     int n_elements = a.plan.counts->n_spread_rows * row_width; /* Fewer than the slots hold. */
@@ -435,9 +443,9 @@ void cuda_attention(cudaStream_t stream, void *scratch, const op_shape *shape, i
     a.totals = config.shared_totals ? nullptr : reinterpret_cast<float4 *>(base + layout.totals);
 
     int row_threads = (heads->n_heads + 2 * heads->n_kv_heads) * dim / 8;
-    size_t merge_blocks = DIV_UP((size_t)batch->n_rows * heads->n_heads * dim, MERGE_WARPS * WARP);
+    size_t merge_blocks = DIV_UP((size_t)batch->n_rows * heads->n_heads * dim, MERGE_THREADS);
     launch(store_and_plan, dim3(1 + batch->n_rows, DIV_UP(row_threads, STORE_THREADS)), STORE_THREADS,
            sizeof(store_memory), stream, a);
     launch(attend_for(dim), a.plan.n_blocks, config.n_warps * WARP, config.shared_bytes, stream, a);
-    launch(merge, MIN(merge_blocks, (size_t)4 * n_sms), MERGE_WARPS * WARP, 0, stream, a);
+    launch(merge, MIN(merge_blocks, (size_t)4 * n_sms), MERGE_THREADS, 0, stream, a);
 }

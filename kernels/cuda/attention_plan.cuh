@@ -72,7 +72,7 @@ struct attention_task {
     int first_query, end_query;
     int first_page, end_page; /* There may be none. */
     int end_position;         /* One past the last query's. */
-    int first_slot;           /* For this split, of the sequence's first row and head; OP_NONE if whole. */
+    int first_slot; /* For this split, of the sequence's first row and head; OP_NONE if whole, where split is 0. */
     int head_slots;
 };
 
@@ -92,13 +92,15 @@ static __device__ __forceinline__ int count_pages(const op_seq &seq) {
 
 /* In units of one visit to a page, a spread task costs about 2 to start and 1 for each 16 queries' slots. That adds
  * some fraction to a block's share of the step, and pays if a whole task would run for longer than the addition. */
-static __device__ __forceinline__ bool worth_spreading(const attention_plan &plan, const op_seq &seq, int n_splits, float block_share) {
+static __device__ __forceinline__ bool worth_spreading(const attention_plan &plan, const op_seq &seq, int n_splits,
+                                                       float block_share) {
     float task_cost = 2 + min(seq.n_rows * plan.group, plan.tile_queries) / 16.0f, n_pages = count_pages(seq);
     return n_splits > 1 && n_pages > block_share * (n_splits * task_cost / n_pages);
 }
 
 /* first_task counts among the tasks of the same kind. A sequence that finds no room for its slots stays whole. */
-static __device__ __forceinline__ seq_plan plan_sequence(const attention_plan &plan, const op_seq &seq, plan_tally *tally) {
+static __device__ __forceinline__ seq_plan plan_sequence(const attention_plan &plan, const op_seq &seq,
+                                                         plan_tally *tally) {
     int n_tasks = count_tiles(plan, seq) * plan.n_kv_heads, n_splits = count_splits(seq.position + seq.n_rows);
     int row_slots = plan.n_kv_heads * plan.group * n_splits;
     unsigned long long n_slots = (unsigned long long)seq.n_rows * row_slots, room = plan.n_slots, first_slot = room;

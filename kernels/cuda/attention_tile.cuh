@@ -153,7 +153,7 @@ template <int Dim> struct warp_tile {
 
     __device__ __forceinline__ void mix(const uint4 *page, const float (&weights)[4][4]) {
         int lane = threadIdx.x % WARP;
-        const uint4 *rows = page + piece_index(Dim, lane % 16, VALUES, lane / 16);
+        const uint4 *rows = page + piece_index(Dim, lane % 16, KEYS, lane / 16); /* The lane's offset; indexes add. */
 #pragma unroll
         for (int step = 0; step < 2; step++) {
             const float *early = weights[2 * step], *late = weights[2 * step + 1];
@@ -161,7 +161,7 @@ template <int Dim> struct warp_tile {
                                  bf16_pack(late[0], late[1]), bf16_pack(late[2], late[3]));
 #pragma unroll
             for (int m = 0; m < Dim / 8; m += 2) {
-                uint4 b = ptx_ldmatrix_trans(rows + piece_index(Dim, 16 * step, KEYS, m));
+                uint4 b = ptx_ldmatrix_trans(rows + piece_index(Dim, 16 * step, VALUES, m));
                 ptx_mma(values[m], a, b.x, b.y);
                 ptx_mma(values[m + 1], a, b.z, b.w);
             }

@@ -92,7 +92,7 @@ __device__ __forceinline__ float8 convolve(const gdn_args &a, const op_seq &seq,
  * alpha = exp(decay * softplus(a + dt_bias));  beta = sigmoid(b). It writes no state, which many threads read.
  *
  * A thread takes 8 channels of block_rows rows. Taps are added oldest first. Squares are added first to last, and then
- * across the head's lanes by group_sum. The blocks after those of the channels make the gates. */
+ * across the head's lanes by group_sum. The blocks with the last blockIdx.y make the gates. */
 __global__ void __launch_bounds__(ROW_THREADS) precompute(const __grid_constant__ gdn_args a) {
     int first_row = blockIdx.x * a.block_rows, end_row = min(first_row + a.block_rows, a.batch.n_rows);
     if (blockIdx.y == gridDim.y - 1) {

@@ -12,8 +12,7 @@ extern "C" {
 /* Safe for any shape, also one that cuda_gdn_prepare refuses. 0 for a model with no such layer. */
 size_t cuda_gdn_scratch_bytes(const op_shape *shape);
 
-/* Once, with the device current: refuses a shape by name, and raises the kernels' shared-memory limits.
- * Accepts a model with no such layer. */
+/* Refuses a shape by name. Accepts a model with no such layer. */
 bool cuda_gdn_prepare(const op_shape *shape, errmsg *err);
 
 /* Queues kernels and nothing else, so it can be captured; a failed launch is left for cudaGetLastError.

@@ -8,7 +8,8 @@
 
 static bool check(const char *operation, op_attention_shape attention, op_gdn_shape gdn, int max_positions,
                   errmsg *err) {
-    op_shape shape = {.hidden = 16, .intermediate = 16, .n_vocab = 16, .eps = 1e-6f, .attention = attention, .gdn = gdn};
+    op_shape shape = {
+        .hidden = 16, .intermediate = 16, .n_vocab = 16, .eps = 1e-6f, .attention = attention, .gdn = gdn};
     shape.max_rows = 2048;
     shape.max_seqs = shape.max_samples = 64;
     op_check_config config = {.seed = 2, .only = operation, .max_positions = max_positions};
@@ -20,7 +21,8 @@ static bool check_gdn(op_gdn_shape gdn, errmsg *err) {
 }
 
 TEST(attention_past_longer_splits) {
-    op_attention_shape heads = EMULATED ? (op_attention_shape){2, 1, 32, 8, true} : (op_attention_shape){6, 1, 256, 64, true};
+    op_attention_shape heads =
+        EMULATED ? (op_attention_shape){2, 1, 32, 8, true} : (op_attention_shape){6, 1, 256, 64, true};
     errmsg err;
     if (!check("attention", heads, (op_gdn_shape){0}, EMULATED ? 1100 : 4200, &err)) fail_msg("%s", err.text);
 }

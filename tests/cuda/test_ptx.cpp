@@ -58,7 +58,8 @@ TEST(mma_layout) {
 
 TEST(ldmatrix_layouts) {
     uint16_t rows[WARP][8], plain[WARP][8], transposed[WARP][8];
-    for (int i = 0; i < WARP * 8; i++) rows[i / 8][i % 8] = 16 * i; /* Each element holds the number of its first bit. */
+    for (int i = 0; i < WARP * 8; i++)
+        rows[i / 8][i % 8] = 16 * i; /* Each element holds the number of its first bit. */
     emu::run_grid(1, WARP, sizeof rows, [&] {
         uint4 *row = shared_memory<uint4>() + (threadIdx.x * 5 + 3) % WARP;
         memcpy(row, rows[threadIdx.x], sizeof *row);
