@@ -58,7 +58,7 @@ static bool find_card(int index, struct cudaDeviceProp *card, errmsg *err) {
 }
 
 bool cuda_device_open(cuda_device *d, int index, op_info *info, int *architecture, errmsg *err) {
-    struct cudaDeviceProp card;
+    struct cudaDeviceProp card = {0};
     if (!find_card(index, &card, err)) return false;
     size_t free_bytes, total_bytes;
     if (!succeeded(cudaSetDevice(index), err) ||
