@@ -186,11 +186,12 @@ static void decode_output(choice *ch, const Pb__Output *output) {
     c->api->metrics.generated_tokens += n;
 }
 
-/* Returns false if the reply has outgrown the server's memory limit. */
+/* Returns false if the reply has outgrown its share of the memory, which leaves room to admit other requests. */
 static bool hold_reply(call *c, size_t more_bytes) {
     c->reply_bytes += more_bytes;
     c->api->held_bytes += more_bytes;
-    return c->reply_bytes < LARGE_REPLY_BYTES || c->api->held_bytes <= c->api->config->max_queued_bytes;
+    uint64_t limit = c->api->config->max_queued_bytes;
+    return c->reply_bytes < LARGE_REPLY_BYTES || (c->reply_bytes <= limit / 4 && c->api->held_bytes <= limit);
 }
 
 /* What writing a choice adds from its prompt. An id takes at most 7 bytes. */

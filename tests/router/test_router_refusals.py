@@ -107,7 +107,8 @@ def test_a_bad_body_says_why(rig, name):
 
 
 def test_odd_but_valid_text_is_accepted(rig):
-    body = b'\xef\xbb\xbf{\r\n"prompt": "\\u0000 \\uD83D \\ude00 \\ud83d\\ud83d\\ude00 \\\\ud83d [[[ 99999999999999999999"}\r\n'
+    text = rb"\u0000 \uD83D \ude00 \ud83d\ud83d\ude00 \\ud83d [[[ 99999999999999999999"
+    body = b'\xef\xbb\xbf{\r\n"prompt": "%s"}\r\n' % text
     tokens = rig.http.post("/tokenize", content=body).json()["tokens"]
     assert rig.post("/detokenize", tokens=tokens)["prompt"] == "\0 \ufffd \ufffd \ufffd😀 \\ud83d [[[ " + "9" * 20
 
