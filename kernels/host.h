@@ -20,6 +20,10 @@ void host_copy(op_device *dev, void *to, const void *from, size_t n_bytes);
 bool host_wait(op_device *dev, errmsg *err);
 void host_gather(op_device *dev, op_act *y, const op_act *x, const op_batch *batch);
 
+#define HOST_OPERATIONS                                                                                                \
+    .alloc = host_alloc, .alloc_host = host_alloc, .upload = host_copy, .download = host_copy, .copy = host_copy,      \
+    .wait = host_wait, .gather = host_gather
+
 /* Row i of the stacked matrix and its type; NULL for a row of zeros. */
 const void *host_matrix_row(const op_matrix_desc *desc, int i, op_type *type);
 

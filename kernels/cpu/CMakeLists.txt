@@ -1,0 +1,19 @@
+set(CPU_ISA_SOURCES attention.c backend.c gdn.c matmul.c matrix.c norm.c sample.c)
+list(TRANSFORM CPU_ISA_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/isa/)
+set(CPU_ISA_SOURCES ${CPU_ISA_SOURCES} CACHE INTERNAL "")
+
+# cpu_isa(TARGET NAME LANES [FLAGS...]): compiles the kernels once more, as cpu_backend_NAME, and adds them to TARGET.
+function(cpu_isa target name lanes)
+  add_library(kernels_cpu_${name} OBJECT ${CPU_ISA_SOURCES})
+  target_compile_definitions(kernels_cpu_${name} PRIVATE CPU_ISA=${name} LANES=${lanes})
+  target_compile_options(kernels_cpu_${name} PRIVATE -fno-math-errno ${ARGN})
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:kernels_cpu_${name}>)
+endfunction()
+
+add_library(kernels_cpu STATIC cores.c cpu.c pool.c)
+target_link_libraries(kernels_cpu PUBLIC kernels_host)
+cpu_isa(kernels_cpu portable 4)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  cpu_isa(kernels_cpu avx2 8 -mavx2 -mfma -mf16c)
+  cpu_isa(kernels_cpu avx512 16 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+endif()

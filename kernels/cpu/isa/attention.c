@@ -1,0 +1,341 @@
+/* Causal attention over paged F16 keys and values.
+ *
+ * In a page, a head's keys are [head_dim][position] and its values [head_dim / 16][position][16], so both products
+ * run on the register tile, and the queries of a block share each load.
+ *
+ * Order of addition: positions fall into splits of SPLIT, counted from 0. In a split, a score is one chain over
+ * head_dim; the weights are e^(score - the split's largest), summed by lane and then by vec_sum; and an output is one
+ * chain over positions. A query's splits are then merged first to last. That holds whether one task walks all the
+ * splits, as in prefill, or each split is a task of its own, as in decode. */
+#include "kernels/cpu/isa/device.h"
+#include "kernels/cpu/isa/tile.h"
+
+enum {
+    SPLIT = 256,
+    SCORE_STRIDE = SPLIT + OP_ALIGN, /* The gap spreads a tile's rows over the cache's sets. */
+    QUERY_STRIDE = MAX_HEAD_DIM + OP_ALIGN,
+    BLOCK_QUERIES = 48,
+    MAX_TASKS = 1024,     /* Queued before they are run. */
+    MAX_PARTIALS = 2048,  /* Likewise. */
+    TASKS_PER_THREAD = 4, /* With fewer blocks than this, their splits become tasks. */
+};
+
+/* One query's result over one split, before division by the total. */
+typedef struct {
+    float mixed[MAX_HEAD_DIM];
+    float largest, total;
+    float gap[OP_ALIGN - 2];
+} partial;
+
+typedef struct {
+    float largest, total;
+} merged;
+
+/* Consecutive rows of a sequence with one KV head. Query i is head i % group of that head's group, in row i / group. */
+typedef struct {
+    const op_seq *seq;
+    int first_row, n_rows, kv_head;
+    int split;         /* OP_NONE to walk and merge them all. */
+    partial *partials; /* Of the one split. */
+} block;
+
+typedef struct {
+    partial partials[MAX_PARTIALS];
+    block blocks[MAX_TASKS];
+    merged merged[]; /* [row][head]; the mixed values that go with them are in y. */
+} shared_scratch;
+
+typedef struct {
+    const cpu_device *cpu;
+    const op_shape *shape;
+    const op_attention_layer *layer;
+    const op_batch *batch;
+    float *y, *qkv;
+    int dim, group;
+    shared_scratch *shared;
+    int n_blocks, n_partials;
+} attention_job;
+
+static int most_queries(const op_attention_shape *a) { return MAX(BLOCK_QUERIES, a->n_heads / a->n_kv_heads); }
+
+scratch_size cpu_attention_scratch(const op_shape *shape) {
+    size_t query_bytes = sizeof(partial) + sizeof(float) * (QUERY_STRIDE + SCORE_STRIDE);
+    return (scratch_size){sizeof(shared_scratch) + sizeof(merged) * shape->max_rows * shape->attention.n_heads,
+                          most_queries(&shape->attention) * query_bytes};
+}
+
+static uint16_t *keys_at(const attention_job *job, const op_seq *seq, int kv_head, int position) {
+    return host_kv_head(job->shape, job->batch, seq, job->layer->index, kv_head, position);
+}
+
+/* From a head's keys to element d of the value at the page's first position. */
+INLINE int value_offset(int dim, int d) { return (dim + d - d % OP_ALIGN) * OP_PAGE_TOKENS + d % OP_ALIGN; }
+
+static float *query_at(const attention_job *job, int row, int head) {
+    const op_attention_shape *a = &job->shape->attention;
+    return job->qkv + (size_t)row * op_attention_width(a) + head * job->dim * (a->gated ? 2 : 1);
+}
+
+/* ---- Norms, rotation and storing ---- */
+
+typedef struct {
+    float cos[MAX_HEAD_DIM / 2], sin[MAX_HEAD_DIM / 2];
+} rotation;
+
+static void norm_and_turn(const attention_job *job, float *head, const float *norm, const rotation *turn) {
+    if (norm) rms_norm(head, head, norm, job->dim, job->shape->eps);
+    int half = job->shape->attention.rope_dim / 2, i = 0;
+    for (; i + LANES <= half; i += LANES) {
+        vec a = vec_load(head + i), b = vec_load(head + half + i);
+        vec_store(head + i, a * vec_load(turn->cos + i) - b * vec_load(turn->sin + i));
+        vec_store(head + half + i, b * vec_load(turn->cos + i) + a * vec_load(turn->sin + i));
+    }
+    for (; i < half; i++) {
+        float a = head[i], b = head[half + i];
+        head[i] = a * turn->cos[i] - b * turn->sin[i];
+        head[half + i] = b * turn->cos[i] + a * turn->sin[i];
+    }
+}
+
+INLINE vec saturate(vec x) { return vec_min(vec_splat(F16_MAX), vec_max(vec_splat(-F16_MAX), x)); }
+
+static void store_kv(uint16_t *keys, int slot, const float *k, const float *v, int dim) {
+    for (int d = 0; d < dim; d += LANES) {
+        uint16_t halves[LANES];
+        vec_store_f16(halves, saturate(vec_load(k + d)));
+        UNROLLED for (int i = 0; i < LANES; i++) keys[(d + i) * OP_PAGE_TOKENS + slot] = halves[i];
+        vec_store_f16(keys + value_offset(dim, d) + slot * OP_ALIGN, saturate(vec_load(v + d)));
+    }
+}
+
+static void prepare_row(const void *context, int row, int thread) {
+    (void)thread;
+    const attention_job *job = context;
+    const op_attention_shape *a = &job->shape->attention;
+    if (job->batch->row_seq[row] == OP_NONE) return;
+    const op_seq *seq = &job->batch->seqs[job->batch->row_seq[row]];
+    int position = seq->position + row - seq->first_row;
+    rotation turn;
+    for (int i = 0; i < a->rope_dim / 2; i++) {
+        double angle = (float)position * job->layer->inv_freq[i]; /* In double, C libraries agree on the FP32 bits. */
+        turn.cos[i] = (float)cos(angle);
+        turn.sin[i] = (float)sin(angle);
+    }
+    for (int h = 0; h < a->n_heads; h++) {
+        norm_and_turn(job, query_at(job, row, h), job->layer->q_norm, &turn);
+        scale_floats(query_at(job, row, h), job->dim, 1 / sqrtf((float)job->dim));
+    }
+    for (int h = 0; h < a->n_kv_heads; h++) {
+        float *k = query_at(job, row, a->n_heads) + h * job->dim;
+        norm_and_turn(job, k, job->layer->k_norm, &turn);
+        store_kv(keys_at(job, seq, h, position), position % OP_PAGE_TOKENS, k, k + a->n_kv_heads * job->dim, job->dim);
+    }
+}
+
+/* ---- One split ---- */
+
+/* The pages of a split, and those of the next, whose keys are prefetched while this one's values are mixed. */
+typedef struct {
+    const uint16_t *pages[2 * SPLIT / OP_PAGE_TOKENS];
+    int dim;
+} split_pages;
+
+static int last_position(const attention_job *job, const block *b, int query) {
+    return b->seq->position + b->first_row - b->seq->first_row + query / job->group;
+}
+
+/* Scores TILE_COLUMNS positions from `first`, and prefetches as large a share of the page's values. */
+INLINE void score_tile(int height, float *scores, const float *queries, const split_pages *kv, int first) {
+    int slot = first % OP_PAGE_TOKENS, dim = kv->dim;
+    const uint16_t *page = kv->pages[first / OP_PAGE_TOKENS], *keys = page + slot;
+    const uint16_t *ahead = page + (OP_PAGE_TOKENS + slot) * dim;
+    tile t;
+    tile_clear(&t, height);
+    for (int d = 0; d < dim; d++, keys += OP_PAGE_TOKENS, ahead += TILE_COLUMNS) {
+        prefetch(ahead);
+        tile_add(&t, height, queries + d, QUERY_STRIDE, vec_load_f16(keys), vec_load_f16(keys + LANES));
+    }
+    tile_store(&t, height, scores + first, SCORE_STRIDE, true);
+}
+
+/* Mixes elements d to d + TILE_COLUMNS of the first n values. It reads no later ones, which may be NaN. */
+INLINE void mix_tile(int height, partial *out, const float *weights, const split_pages *kv, int n, int d) {
+    bool with_right = d + LANES < kv->dim;
+    int left = value_offset(kv->dim, d), to_right = with_right ? value_offset(kv->dim, d + LANES) - left : 0;
+    tile t;
+    tile_clear(&t, height);
+    for (int first = 0; first < n; first += OP_PAGE_TOKENS) {
+        const uint16_t *values = kv->pages[first / OP_PAGE_TOKENS] + left;
+        const uint16_t *ahead = kv->pages[(first + SPLIT) / OP_PAGE_TOKENS] + d * OP_PAGE_TOKENS;
+        for (int i = first; i < MIN(first + OP_PAGE_TOKENS, n); i++, values += OP_ALIGN, ahead += TILE_COLUMNS) {
+            prefetch(ahead);
+            tile_add(&t, height, weights + i, SCORE_STRIDE, vec_load_f16(values), vec_load_f16(values + to_right));
+        }
+    }
+    tile_store(&t, height, out->mixed + d, sizeof *out / sizeof(float), with_right);
+}
+
+/* Turns the first n scores into weights, and the rest, up to n_read, into zeros. */
+static void weigh(partial *out, float *scores, int n, int n_read) {
+    int n_padded = ROUND_UP(n, LANES);
+    for (int i = n; i < n_padded; i++) scores[i] = -INFINITY;
+    vec largest = vec_splat(-INFINITY), total = {0};
+    for (int i = 0; i < n_padded; i += LANES) largest = vec_max(largest, vec_load(scores + i));
+    largest = vec_splat(vec_largest(largest));
+    for (int i = 0; i < n_padded; i += LANES) {
+        vec weight = vec_exp(vec_load(scores + i) - largest);
+        vec_store(scores + i, weight);
+        total += weight;
+    }
+    for (int i = n_padded; i < n_read; i++) scores[i] = 0;
+    out->largest = largest[0];
+    out->total = vec_sum(total);
+}
+
+static int n_visible(const attention_job *job, const block *b, int split, int query) {
+    int n = last_position(job, b, query) + 1 - split * SPLIT;
+    return MAX(0, MIN(n, SPLIT));
+}
+
+static void attend_split(const attention_job *job, const block *b, int split, const float *queries, float *scores,
+                         partial *out) {
+    int n_queries = b->n_rows * job->group, n_tiles = DIV_UP(n_queries, TILE_ROWS);
+    int n = n_visible(job, b, split, n_queries - 1), last = last_position(job, b, n_queries - 1);
+    split_pages kv = {.dim = job->dim};
+    for (int i = 0; i < (int)COUNT_OF(kv.pages); i++)
+        kv.pages[i] = keys_at(job, b->seq, b->kv_head, MIN(split * SPLIT + i * OP_PAGE_TOKENS, last));
+
+    for (int first = 0; first < n; first += TILE_COLUMNS) {
+        for (int i = 0, q = 0, end; i < n_tiles; i++, q = end) {
+            end = part_start(i + 1, n_queries, n_tiles);
+#define SCORE(height) score_tile(height, scores + q * SCORE_STRIDE, queries + q * QUERY_STRIDE, &kv, first)
+            FOR_TILE_HEIGHT(end - q, SCORE)
+        }
+    }
+    for (int q = 0; q < n_queries; q++) weigh(out + q, scores + q * SCORE_STRIDE, n_visible(job, b, split, q), n);
+    for (int d = 0; d < job->dim; d += TILE_COLUMNS) {
+        for (int i = 0, q = 0, end; i < n_tiles; i++, q = end) {
+            end = part_start(i + 1, n_queries, n_tiles);
+#define MIX(height) mix_tile(height, out + q, scores + q * SCORE_STRIDE, &kv, n, d)
+            FOR_TILE_HEIGHT(end - q, MIX)
+        }
+    }
+}
+
+/* ---- Merging ---- */
+
+static void merge_partial(float *y, merged *sum, const partial *part, int dim) {
+    float largest = MAX(sum->largest, part->largest);
+    vec scales = vec_exp((vec){sum->largest, part->largest} - largest);
+    for (int d = 0; d < dim; d += LANES)
+        vec_store(y + d, vec_fma(vec_load(part->mixed + d), vec_splat(scales[1]), vec_load(y + d) * scales[0]));
+    *sum = (merged){largest, sum->total * scales[0] + part->total * scales[1]};
+}
+
+/* A query's first split starts its output, and its last finishes it. */
+static void merge_split(const attention_job *job, const block *b, int split, const partial *parts) {
+    const op_attention_shape *a = &job->shape->attention;
+    int dim = job->dim;
+    for (int q = 0; q < b->n_rows * job->group; q++) {
+        int last_split = last_position(job, b, q) / SPLIT;
+        if (split > last_split) continue;
+        int row = b->first_row + q / job->group, head = b->kv_head * job->group + q % job->group;
+        float *y = job->y + ((size_t)row * a->n_heads + head) * dim;
+        merged *sum = &job->shared->merged[row * a->n_heads + head];
+        if (split == 0) {
+            memset(y, 0, sizeof *y * dim);
+            *sum = (merged){-INFINITY, 0};
+        }
+        merge_partial(y, sum, &parts[q], dim);
+        if (split < last_split) continue;
+        scale_floats(y, dim, 1 / sum->total);
+        const float *gate = query_at(job, row, head) + dim;
+        for (int d = 0; a->gated && d < dim; d += LANES)
+            vec_store(y + d, vec_times_sigmoid(vec_load(y + d), vec_load(gate + d)));
+    }
+}
+
+/* ---- Tasks ---- */
+
+static int count_splits(const attention_job *job, const block *b) {
+    return last_position(job, b, b->n_rows * job->group - 1) / SPLIT + 1;
+}
+
+static void attend_block(const void *context, int task, int thread) {
+    const attention_job *job = context;
+    const block *b = &job->shared->blocks[task];
+    int n_queries = b->n_rows * job->group;
+    partial *parts = thread_scratch(job->cpu, thread);
+    float *queries = (float *)(parts + n_queries), *scores = queries + n_queries * QUERY_STRIDE;
+    for (int q = 0; q < n_queries; q++)
+        memcpy(queries + q * QUERY_STRIDE,
+               query_at(job, b->first_row + q / job->group, b->kv_head * job->group + q % job->group),
+               sizeof(float) * job->dim);
+    if (b->split != OP_NONE) {
+        attend_split(job, b, b->split, queries, scores, b->partials);
+        return;
+    }
+    for (int split = 0; split < count_splits(job, b); split++) {
+        attend_split(job, b, split, queries, scores, parts);
+        merge_split(job, b, split, parts);
+    }
+}
+
+/* The first queued split of a block merges all of that block's. */
+static void merge_block(const void *context, int task, int thread) {
+    (void)thread;
+    const attention_job *job = context;
+    const block *b = &job->shared->blocks[task], *end = job->shared->blocks + job->n_blocks;
+    if (b->split == OP_NONE || (task > 0 && b->split > 0)) return;
+    do merge_split(job, b, b->split, b->partials);
+    while (++b < end && b->split > 0);
+}
+
+static void run_queued(attention_job *job) {
+    pool_run(job->cpu->pool, attend_block, job, job->n_blocks);
+    if (job->n_partials) pool_run(job->cpu->pool, merge_block, job, job->n_blocks);
+    job->n_blocks = job->n_partials = 0;
+}
+
+static void queue(attention_job *job, block b, int split) {
+    int n_partials = split == OP_NONE ? 0 : b.n_rows * job->group;
+    if (job->n_blocks == MAX_TASKS || job->n_partials + n_partials > MAX_PARTIALS) run_queued(job);
+    b.split = split;
+    b.partials = job->shared->partials + job->n_partials;
+    job->shared->blocks[job->n_blocks++] = b;
+    job->n_partials += n_partials;
+}
+
+static void queue_sequence(attention_job *job, const op_seq *seq) {
+    const op_attention_shape *a = &job->shape->attention;
+    int n_blocks = DIV_UP(seq->n_rows, most_queries(a) / job->group);
+    bool few = n_blocks * a->n_kv_heads < TASKS_PER_THREAD * job->cpu->n_threads && job->group <= MAX_PARTIALS;
+    for (int kv_head = 0; kv_head < a->n_kv_heads; kv_head++) {
+        for (int i = 0; i < n_blocks; i++) {
+            int first = part_start(i, seq->n_rows, n_blocks), end = part_start(i + 1, seq->n_rows, n_blocks);
+            block b = {.seq = seq, .first_row = seq->first_row + first, .n_rows = end - first, .kv_head = kv_head};
+            int n_splits = count_splits(job, &b);
+            if (few && n_splits > 1)
+                for (int split = 0; split < n_splits; split++) queue(job, b, split);
+            else
+                queue(job, b, OP_NONE);
+        }
+    }
+}
+
+void cpu_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer, const op_batch *batch) {
+    const cpu_device *cpu = (cpu_device *)dev;
+    const op_attention_shape *a = &host_shape(dev)->attention;
+    attention_job job = {.cpu = cpu,
+                         .shape = host_shape(dev),
+                         .layer = layer,
+                         .batch = batch,
+                         .y = y,
+                         .qkv = qkv,
+                         .dim = a->head_dim,
+                         .group = a->n_heads / a->n_kv_heads,
+                         .shared = (shared_scratch *)cpu->scratch};
+    pool_run(cpu->pool, prepare_row, &job, batch->n_rows);
+    for (int i = 0; i < batch->n_seqs; i++) queue_sequence(&job, &batch->seqs[i]);
+    run_queued(&job);
+}

@@ -1,0 +1,82 @@
+/* Opening and preparing the CPU device, and its table of operations. */
+#include "common/mem.h"
+#include "kernels/cpu/cores.h"
+#include "kernels/cpu/isa/device.h"
+#include "kernels/cpu/isa/matrix.h"
+
+#include <stdio.h>
+
+/* Rises whenever a kernel's order of addition changes. */
+#define NUMERICS_VERSION "1"
+
+static void close_device(op_device *dev) {
+    if (dev) pool_free(((cpu_device *)dev)->pool);
+    host_close(dev);
+}
+
+static int default_threads(void) {
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) memset(&allowed, 0xff, sizeof allowed); /* Too many to list. */
+    return cores_usable(&allowed, "");
+}
+
+static op_device *open_device(const op_options *options, op_info *info, errmsg *err) {
+    int n_threads = options->n_threads > 0 ? options->n_threads : default_threads();
+    pool *threads = pool_new(n_threads, err);
+    if (!threads) return NULL;
+    *info = (op_info){
+        .numerics = "cpu " NUMERICS_VERSION " " ISA_LABEL, .act_type = OP_F32, .kv_type = OP_F16, .host_memory = true};
+    snprintf(info->name, sizeof info->name, "CPU, " ISA_LABEL ", %d thread%s", n_threads, n_threads == 1 ? "" : "s");
+    cpu_device *cpu = mem_zalloc(1, sizeof *cpu);
+    *cpu = (cpu_device){.pool = threads, .n_threads = n_threads};
+    return (op_device *)cpu;
+}
+
+static scratch_size largest_scratch(const op_shape *shape) {
+    const scratch_size needs[] = {cpu_attention_scratch(shape), cpu_gdn_scratch(shape), cpu_sample_scratch(shape)};
+    scratch_size size = {.shared_bytes = PACKED_ROWS_BYTES};
+    for (size_t i = 0; i < COUNT_OF(needs); i++) {
+        size.shared_bytes = MAX(size.shared_bytes, ROUND_UP(needs[i].shared_bytes, CACHE_LINE));
+        size.thread_bytes = MAX(size.thread_bytes, ROUND_UP(needs[i].thread_bytes, CACHE_LINE));
+    }
+    return size;
+}
+
+static uint64_t scratch_bytes(op_device *dev, const op_shape *shape) {
+    scratch_size size = largest_scratch(shape);
+    return size.shared_bytes + ((cpu_device *)dev)->n_threads * size.thread_bytes;
+}
+
+static bool head_fits(const char *name, int size, errmsg *err) {
+    return (size % OP_ALIGN == 0 && size <= MAX_HEAD_DIM) ||
+           err_set(err, "%s is %d, and the CPU kernels need a multiple of %d up to %d", name, size, OP_ALIGN,
+                   MAX_HEAD_DIM);
+}
+
+static bool prepare(op_device *dev, const op_shape *shape, errmsg *err) {
+    if (!head_fits("head_dim", shape->attention.head_dim, err) ||
+        !head_fits("linear_key_head_dim", shape->gdn.k_dim, err) ||
+        !head_fits("linear_value_head_dim", shape->gdn.v_dim, err))
+        return false;
+    cpu_device *cpu = (cpu_device *)dev;
+    cpu->host.shape = *shape;
+    cpu->size = largest_scratch(shape);
+    cpu->scratch = host_alloc(dev, scratch_bytes(dev, shape), err);
+    return cpu->scratch != NULL;
+}
+
+const op_backend cpu_backend = {
+    .open = open_device,
+    .close = close_device,
+    .scratch_bytes = scratch_bytes,
+    .matrix_bytes = cpu_matrix_bytes,
+    .prepare = prepare,
+    .matrix_new = cpu_matrix_new,
+    HOST_OPERATIONS,
+    .embed = cpu_embed,
+    .add_norm = cpu_add_norm,
+    .matmul = cpu_matmul,
+    .attention = cpu_attention,
+    .gdn = cpu_gdn,
+    .sample = cpu_sample,
+};

@@ -1,0 +1,55 @@
+/* The CPU device and its operations. This folder is compiled once for each instruction set, which CPU_ISA names. */
+#pragma once
+
+#include "common/util.h"
+#include "kernels/cpu/pool.h"
+#include "kernels/host.h"
+
+#define ISA_PASTE(name, isa) name##_##isa
+#define ISA_EXPAND(name, isa) ISA_PASTE(name, isa)
+#define PER_ISA(name) ISA_EXPAND(name, CPU_ISA)
+
+#define cpu_backend PER_ISA(cpu_backend)
+#define cpu_matrix_bytes PER_ISA(cpu_matrix_bytes)
+#define cpu_matrix_new PER_ISA(cpu_matrix_new)
+#define cpu_embed PER_ISA(cpu_embed)
+#define cpu_add_norm PER_ISA(cpu_add_norm)
+#define cpu_matmul PER_ISA(cpu_matmul)
+#define cpu_attention PER_ISA(cpu_attention)
+#define cpu_attention_scratch PER_ISA(cpu_attention_scratch)
+#define cpu_gdn PER_ISA(cpu_gdn)
+#define cpu_gdn_scratch PER_ISA(cpu_gdn_scratch)
+#define cpu_sample PER_ISA(cpu_sample)
+#define cpu_sample_scratch PER_ISA(cpu_sample_scratch)
+
+enum { MAX_HEAD_DIM = 256 };
+
+/* Scratch holds nothing from one operation to the next. */
+typedef struct {
+    size_t shared_bytes, thread_bytes;
+} scratch_size;
+
+typedef struct {
+    host_device host;
+    pool *pool;
+    int n_threads;
+    scratch_size size;
+    char *scratch; /* The shared part, then each thread's. */
+} cpu_device;
+
+static inline void *thread_scratch(const cpu_device *cpu, int thread) {
+    return cpu->scratch + cpu->size.shared_bytes + thread * cpu->size.thread_bytes;
+}
+
+scratch_size cpu_attention_scratch(const op_shape *shape);
+scratch_size cpu_gdn_scratch(const op_shape *shape);
+scratch_size cpu_sample_scratch(const op_shape *shape);
+
+uint64_t cpu_matrix_bytes(op_device *dev, const op_matrix_desc *desc);
+op_matrix *cpu_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *err);
+void cpu_embed(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch);
+void cpu_add_norm(op_device *dev, op_act *y, float *residual, const op_act *delta, const float *weight, int n_rows);
+void cpu_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows);
+void cpu_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer, const op_batch *batch);
+void cpu_gdn(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch);
+void cpu_sample(op_device *dev, const float *logits, const op_batch *batch);

@@ -1,0 +1,115 @@
+/* y = W x.
+ *
+ * Order of addition: each output is one FP32 chain of multiply-adds over k, first to last, for any number of rows.
+ *
+ * A group of panels stays in the second-level cache while tiles of rows pass over it, and meanwhile the next group
+ * is prefetched at an even pace. Memory and multipliers thus work at the same time, whichever is the limit. */
+#include "kernels/cpu/isa/device.h"
+#include "kernels/cpu/isa/matrix.h"
+
+enum {
+    RUN = OP_ALIGN,          /* A tile's activations are packed as [k / RUN][height][RUN]. */
+    GROUP_BYTES = 128 << 10, /* Of weights, when there are many rows. */
+    TILES_PER_TASK = 16,
+};
+
+typedef struct {
+    const matrix *m;
+    const float *x;
+    float *packed, *y;
+    int n_rows, n_tiles;
+    int group_panels, tasks_per_group;
+} matmul_job;
+
+/* Prefetching moves on by `pace` bytes for each line of weights that is read. */
+typedef struct {
+    const char *next;
+    size_t pace;
+} lookahead;
+
+INLINE void multiply_tile(op_type type, int height, const matrix *m, int panel, const float *x, float *y,
+                          lookahead ahead) {
+    const int step_bytes = TILE_COLUMNS * (int)op_type_bytes(type), burst = MAX(CACHE_LINE / step_bytes, 1);
+    const char *w = m->panels + panel * m->panel_bytes, *end = w + m->panel_bytes;
+    tile t;
+    tile_clear(&t, height);
+    for (; w < end; x += (height - 1) * RUN) {
+        for (const float *run_end = x + RUN; x < run_end;) {
+            UNROLLED for (int i = 0; i < burst * step_bytes; i += CACHE_LINE, ahead.next += ahead.pace)
+                prefetch(ahead.next);
+            UNROLLED for (int i = 0; i < burst; i++, x++, w += step_bytes) {
+                vec left, right;
+                step_load(type, w, &left, &right);
+                tile_add(&t, height, x, RUN, left, right);
+            }
+        }
+    }
+    if (m->kind == OP_MATRIX_GLU) {
+        UNROLLED for (int r = 0; r < height; r++) t.left[r] = vec_silu(t.left[r]) * t.right[r];
+    }
+    int column = panel * panel_outputs(m);
+    tile_store(&t, height, y + column, m->width, m->kind != OP_MATRIX_GLU && column + LANES < m->width);
+}
+
+static void multiply(int height, const matrix *m, int panel, const float *x, float *y, lookahead ahead) {
+#define MULTIPLY(constant)                                                                                             \
+    if (m->type == OP_BF16)                                                                                            \
+        multiply_tile(OP_BF16, constant, m, panel, x, y, ahead);                                                       \
+    else if (m->type == OP_F16)                                                                                        \
+        multiply_tile(OP_F16, constant, m, panel, x, y, ahead);                                                        \
+    else                                                                                                               \
+        multiply_tile(OP_F32, constant, m, panel, x, y, ahead)
+    FOR_TILE_HEIGHT(height, MULTIPLY)
+}
+
+static int tile_start(const matmul_job *job, int i) { return part_start(i, job->n_rows, job->n_tiles); }
+
+static void multiply_group(const void *context, int task, int thread) {
+    (void)thread;
+    const matmul_job *job = context;
+    const matrix *m = job->m;
+    int first = task / job->tasks_per_group * job->group_panels, end = MIN(first + job->group_panels, m->n_panels);
+    int part = task % job->tasks_per_group, end_tile = part_start(part + 1, job->n_tiles, job->tasks_per_group);
+    size_t share = m->panel_bytes / job->n_tiles;
+    for (int i = part_start(part, job->n_tiles, job->tasks_per_group); i < end_tile; i++) {
+        size_t row = tile_start(job, i);
+        int height = tile_start(job, i + 1) - (int)row;
+        for (int panel = first; panel < end; panel++) {
+            lookahead ahead = {m->panels + (panel + job->group_panels) * m->panel_bytes + i * share,
+                               DIV_UP(CACHE_LINE, job->n_tiles)};
+            multiply(height, m, panel, job->packed + row * m->k, job->y + row * m->width, ahead);
+        }
+    }
+}
+
+static void pack_tile(const void *context, int i, int thread) {
+    (void)thread;
+    const matmul_job *job = context;
+    size_t k = job->m->k, first = tile_start(job, i), end = tile_start(job, i + 1);
+    const float *x = job->x;
+    float *to = job->packed + first * k;
+    for (size_t column = 0; column < k; column += RUN)
+        for (size_t row = first; row < end; row++, to += RUN) memcpy(to, x + row * k + column, sizeof(float) * RUN);
+}
+
+static void multiply_rows(const cpu_device *cpu, const matrix *m, const float *x, float *y, int n_rows) {
+    matmul_job job = {.m = m, .x = x, .packed = (float *)x, .y = y, .n_rows = n_rows};
+    job.n_tiles = DIV_UP(n_rows, TILE_ROWS);
+    job.tasks_per_group = DIV_UP(job.n_tiles, TILES_PER_TASK);
+    job.group_panels = job.n_tiles > 2 ? (int)MAX(GROUP_BYTES / m->panel_bytes, 1) : 1;
+    if (n_rows > 1) {
+        job.packed = (float *)cpu->scratch;
+        pool_run(cpu->pool, pack_tile, &job, job.n_tiles);
+    }
+    pool_run(cpu->pool, multiply_group, &job, DIV_UP(m->n_panels, job.group_panels) * job.tasks_per_group);
+}
+
+void cpu_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
+    const matrix *m = (const matrix *)w;
+    int most_rows = (int)(PACKED_ROWS_BYTES / sizeof(float) / m->k), n_passes = DIV_UP(n_rows, most_rows);
+    for (int i = 0; i < n_passes; i++) {
+        size_t first = part_start(i, n_rows, n_passes), end = part_start(i + 1, n_rows, n_passes);
+        multiply_rows((cpu_device *)dev, m, (const float *)x + first * m->k, (float *)y + first * m->width,
+                      (int)(end - first));
+    }
+}

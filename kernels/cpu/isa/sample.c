@@ -1,0 +1,228 @@
+/* Sampling as kernels/sampling.h defines it, one row to a thread, with no sort.
+ *
+ * The row is cut into blocks, and each block's largest value lets most passes skip most blocks. Top-p needs no
+ * threshold: the token is drawn without it, and stands if the mass above it falls short of top_p. If not, it and
+ * all below it are out, and the draw is repeated with the same noise, about 1 + ln(1 / top_p) times in all.
+ *
+ * Mass is summed in integers, for log-probabilities too, so there is no order of addition. */
+#include "kernels/cpu/isa/device.h"
+#include "kernels/cpu/isa/vec.h"
+#include "kernels/sampling.h"
+
+#include <float.h>
+
+enum { BLOCK = 128 };
+
+/* Each array is padded with -INFINITY to whole vectors. */
+typedef struct {
+    int n_vocab, n_blocks;
+    float *x;          /* [n_blocks][BLOCK] */
+    float *candidates; /* As large. */
+    float *maxima;     /* [n_blocks] */
+    float max, temperature;
+} row;
+
+scratch_size cpu_sample_scratch(const op_shape *shape) {
+    size_t n_blocks = DIV_UP(shape->n_vocab, BLOCK);
+    return (scratch_size){.thread_bytes = sizeof(float) * (2 * n_blocks * BLOCK + n_blocks + 2 * LANES)};
+}
+
+static void pad(float *values, int n, int multiple) {
+    for (; n % multiple; n++) values[n] = -INFINITY;
+}
+
+/* Returns false if a logit is not finite. */
+static bool load(const row *r, const float *logits) {
+    ivec odd = {0};
+    int t = 0, n = r->n_vocab;
+    for (float *x = r->x; t + LANES <= n; t += LANES) {
+        vec v = vec_load(logits + t);
+        odd |= v * 0 != 0;
+        vec_store(x + t, v);
+    }
+    for (; t < n; t++) odd[0] |= !isfinite(r->x[t] = logits[t]);
+    pad(r->x, n, BLOCK);
+    return !ivec_sum(odd & 1);
+}
+
+static void penalise(const row *r, const uint16_t *seen, const op_sample *s) {
+    static const uint16_t unseen[OP_ALIGN];
+    for (int first = 0; first < r->n_vocab; first += OP_ALIGN) {
+        if (first + OP_ALIGN <= r->n_vocab && !memcmp(seen + first, unseen, sizeof unseen)) continue;
+        for (int t = first; t < MIN(first + OP_ALIGN, r->n_vocab); t++)
+            r->x[t] = sampling_penalise(r->x[t], seen[t], s);
+    }
+}
+
+static void find_maxima(row *r) {
+    r->max = -INFINITY;
+    for (int b = 0; b < r->n_blocks; b++) {
+        const float *x = r->x + b * BLOCK;
+        vec largest = vec_load(x);
+        UNROLLED for (int i = LANES; i < BLOCK; i += LANES) largest = vec_max(vec_load(x + i), largest);
+        r->maxima[b] = vec_largest(largest);
+        r->max = MAX(r->max, r->maxima[b]);
+    }
+    pad(r->maxima, r->n_blocks, LANES);
+}
+
+static int argmax(const row *r) {
+    int b = 0, i = 0;
+    while (b < r->n_blocks - 1 && r->maxima[b] != r->max) b++;
+    while (i < BLOCK - 1 && r->x[b * BLOCK + i] != r->max) i++;
+    return MIN(b * BLOCK + i, r->n_vocab - 1);
+}
+
+/* ---- The k-th largest ---- */
+
+/* Unsigned integers in the order of the floats that they stand for. */
+static float from_rank(uint32_t rank) { return f32_from_bits(rank >> 31 ? rank ^ 0x80000000u : ~rank); }
+
+/* Bisects on the bits. With fewer than k values above -INFINITY, that is the result. */
+static float select_largest(const float *values, int n, int k) {
+    uint32_t low = ~f32_to_bits(-INFINITY), high = f32_to_bits(INFINITY) | 0x80000000u;
+    while (low < high) {
+        uint32_t middle = high - (high - low) / 2;
+        vec threshold = vec_splat(from_rank(middle));
+        ivec count = {0};
+        for (int i = 0; i < n; i += LANES) count -= vec_load(values + i) >= threshold;
+        if (ivec_sum(count) >= k)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return from_rank(low);
+}
+
+/* At least k values reach the k-th largest of the maxima, so only those above it need a closer look. */
+static float kth_largest(const row *r, int k) {
+    float bound = select_largest(r->maxima, r->n_blocks, k);
+    int n = 0;
+    for (int b = 0; b < r->n_blocks; b++) {
+        if (r->maxima[b] <= bound) continue;
+        for (const float *x = r->x + b * BLOCK, *end = x + BLOCK; x < end; x++) {
+            r->candidates[n] = *x;
+            n += *x > bound;
+        }
+    }
+    pad(r->candidates, n, LANES);
+    return n < k ? bound : select_largest(r->candidates, n, k);
+}
+
+/* ---- Drawing. `lowest` is the least s that is kept. ---- */
+
+static float scaled(const row *r, float x) { return x == r->max ? 0 : (x - r->max) / r->temperature; }
+
+/* The sum of sampling_mass over the tokens kept, with each mass as two 20-bit halves. */
+static uint64_t mass_from(const row *r, float lowest) {
+    lowest = MAX(lowest, -28); /* Below this the mass is 0. */
+    uint64_t total = 0;
+    for (int b = 0; b < r->n_blocks; b++) {
+        if (scaled(r, r->maxima[b]) < lowest) continue;
+        ivec highs = {0}, lows = {0};
+        for (int i = b * BLOCK; i < (b + 1) * BLOCK; i += LANES) {
+            vec x = vec_load(r->x + i), s = vec_select(x == r->max, (vec){0}, (x - r->max) / r->temperature);
+            vec mass = vec_select(s >= lowest, vec_exp(s) * 0x1p20f, (vec){0});
+            ivec high = __builtin_convertvector(mass, ivec);
+            highs += high;
+            lows += __builtin_convertvector((mass - __builtin_convertvector(high, vec)) * 0x1p20f, ivec);
+        }
+        total += (ivec_sum(highs) << 20) + ivec_sum(lows);
+    }
+    return total;
+}
+
+/* Noise g needs a uniform draw below e^-g, so nearly every token is dismissed on its random bits alone. */
+static int draw(const row *r, uint64_t key, float lowest) {
+    int best = argmax(r);
+    float best_score = sampling_gumbel(key, best);
+    for (int b = 0; b < r->n_blocks; b++) {
+        float top = scaled(r, r->maxima[b]);
+        if (top < lowest || top + SAMPLING_GUMBEL_MAX < best_score) continue;
+        uint32_t most_bits = (uint32_t)MIN(0x1.01p32 * expf(top - best_score), UINT32_MAX);
+        for (int t = b * BLOCK; t < (b + 1) * BLOCK; t++) {
+            if (__builtin_expect(sampling_bits(key, t) > most_bits, 1)) continue;
+            float s = scaled(r, r->x[t]);
+            if (!(s >= lowest)) continue;
+            float score = s + sampling_gumbel(key, t);
+            if (score < best_score || (score == best_score && t > best)) continue;
+            best = t;
+            best_score = score;
+        }
+    }
+    return best;
+}
+
+static int draw_filtered(const row *r, const op_sample *s) {
+    float lowest = s->min_p > 0 ? logf(s->min_p) : -FLT_MAX;
+    if (s->top_k > 0 && s->top_k < r->n_vocab) lowest = fmaxf(lowest, scaled(r, kth_largest(r, s->top_k)));
+    if (s->top_p >= 1) return draw(r, sampling_key(s), lowest);
+    for (uint64_t needed = sampling_mass_needed(mass_from(r, lowest), s->top_p);;) {
+        int token = draw(r, sampling_key(s), lowest);
+        if (r->x[token] == r->max) return token;
+        float drawn = scaled(r, r->x[token]);
+        lowest = MAX(nextafterf(drawn, INFINITY), drawn + FLT_MIN); /* The step up from 0 may be flushed. */
+        if (mass_from(r, lowest) < needed) return token;
+    }
+}
+
+/* ---- A row ---- */
+
+static void insert_alternative(op_result *result, const float *x, int *n_listed, int n_top, int token) {
+    if (*n_listed == n_top && x[token] <= x[result->top_tokens[n_top - 1]]) return;
+    int i = *n_listed < n_top ? (*n_listed)++ : n_top - 1;
+    for (; i > 0 && x[result->top_tokens[i - 1]] < x[token]; i--) result->top_tokens[i] = result->top_tokens[i - 1];
+    result->top_tokens[i] = token;
+}
+
+/* r holds the model's own logits. */
+static void report_logprobs(row *r, op_result *result, int n_top) {
+    r->temperature = 1;
+    double log_total = r->max + log((double)mass_from(r, -FLT_MAX) * 0x1p-40);
+    result->logprob = (float)(r->x[result->token] - log_total);
+    if (!n_top) return;
+    float bound = select_largest(r->maxima, r->n_blocks, n_top);
+    int n_listed = 0;
+    for (int b = 0; b < r->n_blocks; b++)
+        for (int t = b * BLOCK; r->maxima[b] >= bound && t < MIN((b + 1) * BLOCK, r->n_vocab); t++)
+            insert_alternative(result, r->x, &n_listed, n_top, t);
+    for (int i = 0; i < n_listed; i++) result->top_logprobs[i] = (float)(r->x[result->top_tokens[i]] - log_total);
+}
+
+typedef struct {
+    const cpu_device *cpu;
+    const op_batch *batch;
+    const float *logits;
+} sample_job;
+
+static void sample_row(const void *context, int index, int thread) {
+    const sample_job *job = context;
+    const op_batch *batch = job->batch;
+    const op_sample *s = &batch->samples[index];
+    int n_vocab = job->cpu->host.shape.n_vocab, n_blocks = DIV_UP(n_vocab, BLOCK);
+    const float *logits = job->logits + (size_t)index * op_aligned(n_vocab);
+    float *x = thread_scratch(job->cpu, thread), *candidates = x + n_blocks * BLOCK;
+    row r = {n_vocab, n_blocks, x, candidates, candidates + n_blocks * BLOCK + LANES, 0, s->temperature};
+    op_result *result = &batch->results[index];
+    *result = (op_result){.token = OP_NONE};
+    if (s->row == OP_NONE || !load(&r, logits)) return;
+
+    for (int i = s->first_bias; i < s->first_bias + s->n_bias; i++) x[batch->biases[i].token] += batch->biases[i].bias;
+    if (s->seen != OP_NONE) penalise(&r, batch->seen + (size_t)s->seen * n_vocab, s);
+    find_maxima(&r);
+    if (!(r.max > -INFINITY)) return;
+    result->token = s->temperature == 0 ? argmax(&r) : draw_filtered(&r, s);
+    host_count_token(&job->cpu->host.shape, batch, s, result->token);
+
+    if (s->n_logprobs == OP_NONE) return;
+    if (s->n_bias || s->seen != OP_NONE) {
+        load(&r, logits);
+        find_maxima(&r);
+    }
+    report_logprobs(&r, result, s->n_logprobs);
+}
+
+void cpu_sample(op_device *dev, const float *logits, const op_batch *batch) {
+    sample_job job = {(cpu_device *)dev, batch, logits};
+    pool_run(job.cpu->pool, sample_row, &job, batch->n_samples);
+}

@@ -1,0 +1,136 @@
+/* Vectors of LANES floats. The compiler's vector types supply arithmetic and comparisons; this file adds the rest,
+ * and is the only one that names an instruction set. LANES divides OP_ALIGN. */
+#pragma once
+
+#include "kernels/half.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES))); /* Also a comparison's result: 0 or -1. */
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+
+INLINE vec vec_load(const void *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+INLINE void vec_store(void *to, vec v) { memcpy(to, &v, sizeof v); }
+INLINE vec vec_splat(float x) { return x - (vec){0}; }
+INLINE vec vec_select(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+/* vec_max and vec_min give b if either is NaN. vec_store_f16 needs values within F16_MAX. */
+#if defined(__AVX512F__) && LANES == 16
+#include <immintrin.h>
+#define ISA_LABEL "AVX-512"
+INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec vec_min(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE vec vec_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE void vec_store_f16(void *to, vec v) { _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+#elif defined(__AVX2__) && LANES == 8
+#include <immintrin.h>
+#define ISA_LABEL "AVX2"
+INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec vec_min(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE vec vec_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE void vec_store_f16(void *to, vec v) { _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+#else
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+#if defined(__aarch64__) && LANES == 4
+#define ISA_LABEL "NEON"
+INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+INLINE vec vec_load_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+#else
+#define ISA_LABEL "portable"
+INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; } /* Rounds twice: fmaf may be a slow library call. */
+INLINE vec vec_load_f16(const void *from) {
+    hvec halves;
+    memcpy(&halves, from, sizeof halves);
+    uvec h = __builtin_convertvector(halves, uvec);
+    ivec rest = (ivec)h & 0x7fff, normal = (rest << 13) + (112 << 23) + ((rest >= 0x7c00) & 112 << 23);
+    vec size = vec_select(rest < 0x400, __builtin_convertvector(rest, vec) * 0x1p-24f, (vec)normal);
+    return (vec)((uvec)size | (h & 0x8000) << 16);
+}
+#endif
+INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
+INLINE vec vec_min(vec a, vec b) { return vec_select(a < b, a, b); }
+INLINE void vec_store_f16(void *to, vec v) {
+    for (int i = 0; i < LANES; i++) op_store(OP_F16, to, i, v[i]);
+}
+#endif
+
+/* Lane i of the result is lane i ^ distance of v. */
+#define XOR_4(d, i) ((i) ^ (d)) % LANES, (((i) + 1) ^ (d)) % LANES, (((i) + 2) ^ (d)) % LANES, (((i) + 3) ^ (d)) % LANES
+#if LANES == 4
+#define VEC_SWAP(v, distance) __builtin_shufflevector(v, v, XOR_4(distance, 0))
+#elif LANES == 8
+#define VEC_SWAP(v, distance) __builtin_shufflevector(v, v, XOR_4(distance, 0), XOR_4(distance, 4))
+#else
+#define VEC_SWAP(v, d) __builtin_shufflevector(v, v, XOR_4(d, 0), XOR_4(d, 4), XOR_4(d, 8), XOR_4(d, 12))
+#endif
+
+/* Adds the upper half of the lanes to the lower half until one is left. */
+INLINE float vec_sum(vec v) {
+    if (LANES > 8) v += VEC_SWAP(v, 8);
+    if (LANES > 4) v += VEC_SWAP(v, 4);
+    v += VEC_SWAP(v, 2);
+    return v[0] + v[1];
+}
+
+INLINE float vec_largest(vec v) {
+    if (LANES > 8) v = vec_max(v, VEC_SWAP(v, 8));
+    if (LANES > 4) v = vec_max(v, VEC_SWAP(v, 4));
+    v = vec_max(v, VEC_SWAP(v, 2));
+    return v[0] > v[1] ? v[0] : v[1];
+}
+
+INLINE int64_t ivec_sum(ivec v) {
+    int64_t sum = 0;
+    UNROLLED for (int i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r by its Taylor series. Within 2 units in the last place; exactly 1 at
+ * 0, and 0 below -87.7. Arguments above 88 count as 88, and NaN stays NaN. */
+INLINE vec vec_exp(vec x) {
+    const float rounder = 0x1.8p23f + 127; /* Leaves n + 127, the exponent of 2^n, in the lowest bits. */
+    x = vec_min(vec_splat(88), vec_max(vec_splat(-88), x));
+    vec biased = vec_fma(x, vec_splat((float)M_LOG2E), vec_splat(rounder)), n = biased - rounder;
+    vec r = vec_fma(n, vec_splat(-0x1.62ep-1f), x);
+    r = vec_fma(n, vec_splat((float)(0x1.62ep-1 - M_LN2)), r);
+    static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    vec series = vec_splat(1.0f / 5040);
+    UNROLLED for (int i = 0; i < 7; i++) series = vec_fma(series, r, vec_splat(terms[i]));
+    return series * (vec)((uvec)biased << 23);
+}
+
+INLINE vec vec_times_sigmoid(vec value, vec x) { return value / (1 + vec_exp(-x)); }
+INLINE vec vec_silu(vec x) { return vec_times_sigmoid(x, x); }
+
+/* Lane i adds the squares of elements i, i + LANES, ... in order; then vec_sum. */
+INLINE float sum_of_squares(const float *x, int n) {
+    vec sum = {0};
+    for (int i = 0; i < n; i += LANES) sum = vec_fma(vec_load(x + i), vec_load(x + i), sum);
+    return vec_sum(sum);
+}
+
+/* y = weight * x / sqrt(mean(x^2) + eps); y may be x. */
+INLINE void rms_norm(float *y, const float *x, const float *weight, int n, float eps) {
+    float scale = 1 / sqrtf(sum_of_squares(x, n) / (float)n + eps);
+    for (int i = 0; i < n; i += LANES) vec_store(y + i, vec_load(x + i) * scale * vec_load(weight + i));
+}
+
+INLINE void scale_floats(float *x, int n, float scale) {
+    for (int i = 0; i < n; i += LANES) vec_store(x + i, vec_load(x + i) * scale);
+}
+
+/* Asks for a line to be brought as far as the second-level cache. Any address is safe. */
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }

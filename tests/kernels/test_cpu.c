@@ -1,0 +1,62 @@
+/* The CPU back end passes the conformance check in every instruction set that this processor has. */
+#include "common/util.h"
+#include "kernels/check/check.h"
+#include "kernels/cpu/cpu.h"
+#include "tests/kernels/shapes.h"
+#include "tests/test.h"
+
+#include <string.h>
+
+static void assert_conforms(const op_backend *backend, int n_threads, op_shape shape, op_check_config config) {
+    errmsg err;
+    if (!op_check(backend, &(op_options){.n_threads = n_threads}, &shape, &config, &err))
+        fail_msg("hidden %d, %d threads, seed %d: %s", shape.hidden, n_threads, (int)config.seed, err.text);
+}
+
+static void assert_awkward_shapes_conform(const op_backend *backend) {
+    if (!backend) skip();
+    const struct {
+        op_shape shape;
+        int max_positions;
+    } cases[] = {
+        {tiny_hybrid_shape(), 0},
+        {test_shape(16, 16, 5, (op_attention_shape){1, 1, 16, 16, false}, (op_gdn_shape){0}), 1025},
+        {test_shape(144, 48, 129, (op_attention_shape){6, 1, 48, 20, true}, (op_gdn_shape){1, 1, 48, 16}), 257},
+        {test_shape(48, 2064, 9000, (op_attention_shape){9, 3, 64, 64, false}, (op_gdn_shape){3, 6, 32, 80}), 256},
+        {test_shape(32, 32, 16, (op_attention_shape){2, 2, 256, 64, true}, (op_gdn_shape){1, 1, 256, 256}), 65},
+        {test_shape(64, 32, 300, (op_attention_shape){50, 1, 16, 4, false}, (op_gdn_shape){0}), 270},
+    };
+    for (int i = 0; i < (int)COUNT_OF(cases); i++)
+        assert_conforms(backend, 1 + (i + 1) % 3, cases[i].shape, (op_check_config){i, NULL, cases[i].max_positions});
+}
+
+TEST(portable_conforms) { assert_awkward_shapes_conform(cpu_backend_for(CPU_PORTABLE)); }
+TEST(avx2_conforms) { assert_awkward_shapes_conform(cpu_backend_for(CPU_AVX2)); }
+TEST(avx512_conforms) { assert_awkward_shapes_conform(cpu_backend_for(CPU_AVX512)); }
+
+TEST(sampling_agrees_over_many_seeds) {
+    for (int seed = 0; seed < 40; seed++) {
+        op_shape shape = tiny_hybrid_shape();
+        shape.n_vocab = 1 + seed * seed;
+        assert_conforms(op_backend_cpu(), 1, shape, (op_check_config){.seed = seed, .only = "sample"});
+    }
+}
+
+TEST(an_unfit_head_is_refused_by_name) {
+    op_shape shape = tiny_hybrid_shape();
+    shape.attention.head_dim = 512;
+    errmsg err;
+    assert_false(op_check(op_backend_cpu(), &(op_options){0}, &shape, &(op_check_config){0}, &err));
+    assert_non_null(strstr(err.text, "head_dim is 512"));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(portable_conforms),
+        cmocka_unit_test(avx2_conforms),
+        cmocka_unit_test(avx512_conforms),
+        cmocka_unit_test(sampling_agrees_over_many_seeds),
+        cmocka_unit_test(an_unfit_head_is_refused_by_name),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
