@@ -4,7 +4,8 @@ set -euo pipefail
 cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.."
 
 BUNDLE=build-gpu-check
-PROGRAMS=(test_card_device test_card_ops test_card_sample test_parity test_same_bytes bench_card bench_step)
+PROGRAMS=(test_card_device test_card_heads test_card_ops test_card_sample test_parity test_same_bytes
+    bench_card bench_step)
 MAX_BUNDLE_MIB=48 # With the working tree, it stays under 64 MiB.
 DEADLINE_S=460
 
@@ -87,7 +88,7 @@ sanitize() {
 run_stages() {
     local name
     # These take little memory and are not timed, so they share the card.
-    for name in device ops sample; do stage "$name" 130 "$BUNDLE/bin/test_card_$name" & done
+    for name in device heads ops sample; do stage "$name" 130 "$BUNDLE/bin/test_card_$name" & done
     for name in memcheck racecheck synccheck; do sanitize "$name" & done
     wait
     stage parity 40 "$BUNDLE/bin/test_parity" cuda
