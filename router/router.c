@@ -10,6 +10,10 @@
 #include <signal.h>
 #include <string.h>
 
+/* jemalloc reads this. Without a thread of its own it returns freed memory only while a thread is allocating, so an
+ * idle router would keep what its largest requests once used. */
+const char *malloc_conf = "background_thread:true,max_background_threads:1";
+
 const router_config router_defaults = {
     .host = "127.0.0.1",
     .port = 8000,
