@@ -7,12 +7,11 @@
 #include "router/fleet/wire.h"
 
 #include <event2/event.h>
+#include <jemalloc/jemalloc.h>
 #include <signal.h>
 #include <string.h>
 
-/* jemalloc reads this. Without a thread of its own it returns freed memory only while a thread is allocating, so an
- * idle router would keep what its largest requests once used. */
-const char *malloc_conf = "background_thread:true,max_background_threads:1";
+#pragma weak mallctl /* The sanitizers bring their own allocator. */
 
 const router_config router_defaults = {
     .host = "127.0.0.1",
@@ -126,8 +125,15 @@ static bool start(router *r, errmsg *err) {
            (r->api = api_new(r->base, config, wire_fleet(r->wire), err));
 }
 
+/* Without threads of its own jemalloc returns freed memory only while it is being called, so an idle router would
+ * keep what its largest requests once used. They are started here because a fork switches them off. */
+static void return_memory_when_idle(void) {
+    if (mallctl) mallctl("background_thread", NULL, NULL, &(bool){true}, sizeof(bool));
+}
+
 bool router_run(const router_config *config, errmsg *err) {
     signal(SIGPIPE, SIG_IGN);
+    return_memory_when_idle();
     router r = {.config = config};
     bool started = start(&r, err);
     if (started) {
