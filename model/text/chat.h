@@ -12,7 +12,7 @@
 typedef struct tokenizer tokenizer;
 typedef struct chat chat;
 
-enum { CHAT_MAX_MARKS = 4 };
+enum { CHAT_MAX_MARKS = 4, CHAT_MAX_MESSAGES = 100000 };
 
 typedef enum {
     CHAT_REASONING_OFF,      /* The output is all answer: the prompt closed a think block, or the model has none. */

@@ -59,7 +59,7 @@ int main(int argc, char **argv) {
     double ms;
     size_t n_bytes_100k = 400000 * (size_t)100000 / time_request(c, conversation(&source, 201, 400000), &ms);
     const size_t shapes[][2] = {{1, n_bytes_100k / 100}, {201, n_bytes_100k}, {1001, 100000},
-                                {10001, 1000000},        {100001, 10000000},  {1, 10000000}};
+                                {10001, 1000000},        {99999, 10000000},   {1, 10000000}};
     printf("%9s %9s %9s %9s %9s\n", "messages", "bytes", "tokens", "best ms", "peak MiB");
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         source.at = 0;

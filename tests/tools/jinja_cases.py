@@ -5,7 +5,7 @@ from typing import Any
 VARIABLES: dict[str, Any] = {
     "s": "Hello, wörld 世界",
     "padded": "\u3000\x1c \t a  b\u00a0c \n\u2028\x85",
-    "odd": "it's \"q\" \\ \0\x01\b\f\x7f\u00ad\u200b\U0001f600\U000e0001 <&>\n\r\t",
+    "odd": 'it\'s "q" \\ \0\x01\b\f\x7f\u00ad\u200b\U0001f600\U000e0001 <&>\n\r\t',
     "n": 7,
     "nothing": None,
     "xs": [3, 1, 2],
@@ -139,8 +139,10 @@ TEMPLATES = [
     "{% if true %}{% set t = 1 %}{% endif %}{{ t }}{% set a, b = 1, 2 %}{% set n = n + b %}{{ a, n }}",
     "{% set ns = namespace(s='', l=[]) %}{% for w in words %}{% set ns.s = ns.s + w %}{% set ns.l = ns.l + [w] %}"
     "{% endfor %}{% set a = ns.s + '1' %}{% set b = ns.s + '2' %}{{ a, b, ns.s, ns.l + [1], ns.l + [2] }}",
-    "{% set t %}\n a {{ n }}{% set u = 1 %}\n{% endset %}[{{ t }}{{ u }}]{% set v | trim | upper %} b {% endset %}{{ v }}",
-    "{% filter upper | replace('A', '4') %}a{{ s }}{% endfilter %}{% with n = 1, m = n %}{{ n, m }}{% endwith %}{{ n }}",
+    "{% set t %}\n a {{ n }}{% set u = 1 %}\n{% endset %}[{{ t }}{{ u }}]",
+    "{% set v | trim | upper %} b {% endset %}{{ v }}",
+    "{% filter upper | replace('A', '4') %}a{{ s }}{% endfilter %}",
+    "{% with n = 1, m = n %}{{ n, m }}{% endwith %}{{ n }}",
     "{% for x in xs %}{% generation %}\n{{ x }}{% set u = 1 %}{% endgeneration %}{{ u }}{% endfor %}",
     "{% macro m(a, b=a + 1, c=none) %}{{ a, b, c }}{% endmacro %}{{ m(1) }}{{ m(1, c=3) }}{{ m(b=1, a=0) | length }}",
     "{% macro m(a) %}{{ a is defined, t, x }}{% set t = 5 %}{% endmacro %}{% set t = 1 %}"

@@ -108,6 +108,7 @@ static bool read_tool_calls(chat_request *q, json_t *message) {
 /* Templates read reasoning_content or thinking; clients send the first, or reasoning. */
 static bool read_reasoning(chat_request *q, json_t *message) {
     static const char *const keys[] = {"reasoning_content", "thinking", "reasoning"};
+    if (!json_is_string(json_object_get(message, "thinking"))) json_object_del(message, "thinking"); /* Not OpenAI's. */
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
         json_t *reasoning = json_object_get(message, keys[i]);
         if (!reasoning) continue;
@@ -203,6 +204,8 @@ static bool read_message(chat_request *q, const json_t *messages, size_t i, buf 
 
 bool chat_read_messages(chat_request *q, const json_t *messages) {
     if (!json_array_size(messages)) return chat_refuse(q, "messages", "must be an array of at least one message");
+    if (json_array_size(messages) > CHAT_MAX_MESSAGES)
+        return chat_refuse(q, "messages", "must not hold more than %d messages", CHAT_MAX_MESSAGES);
     q->messages = json_array();
     json_object_set_new(q->input.variables, "messages", q->messages);
     buf text = {0};

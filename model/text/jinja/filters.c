@@ -284,7 +284,7 @@ static jvalue select_items(jrun *r, const jcall *c) {
     jlist verdicts = c->variant & BY_ATTRIBUTE ? pluck(r, all, take_argument(r, &arguments)) : all;
     if (arguments.positional.n) verdicts = apply_named(r, verdicts, arguments, true);
     jrun_spend(r, all.n);
-    for (size_t i = 0; i < verdicts.n; i++)
+    for (size_t i = 0; i < MIN(all.n, verdicts.n); i++)
         if (jvalue_is_true(verdicts.at[i]) == (c->variant & KEEP_PASSING)) jlist_push(r, &kept, all.at[i]);
     return jsequence(J_GENERATOR, kept);
 }
