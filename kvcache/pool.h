@@ -1,0 +1,40 @@
+/* The books of the page pool. It deals in ids; the worker holds the bytes. One thread uses a pool.
+ *
+ * A page is free, or held by requests, or referenced by the prefix cache, or both. Requests are also promised
+ * pages that they have not taken yet. Held and promised pages are reserved, and the rest is headroom: a page that
+ * only the cache references can be evicted, so a promise can always be kept. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct kv_pool kv_pool;
+typedef uint32_t kv_page;
+
+typedef struct {
+    uint32_t n_pages; /* n_free + n_held + n_cached */
+    uint32_t n_free, n_held;
+    uint32_t n_cached; /* Referenced by the cache alone. */
+    uint32_t n_promised;
+} kv_counts;
+
+kv_pool *kv_pool_new(uint32_t n_pages);
+void kv_pool_free(kv_pool *pool); /* Accepts NULL. */
+const kv_counts *kv_pool_counts(const kv_pool *pool);
+uint32_t kv_pool_headroom(const kv_pool *pool);
+
+void kv_pool_promise(kv_pool *pool, uint32_t n); /* n is within the headroom. */
+void kv_pool_unpromise(kv_pool *pool, uint32_t n);
+/* Turns n promised pages into held ones. That many must be free: evict first. */
+void kv_pool_take(kv_pool *pool, uint32_t n, kv_page *pages);
+
+/* The headroom that holding these cached pages would use. */
+uint32_t kv_pool_hold_cost(const kv_pool *pool, uint32_t n, const kv_page *pages);
+void kv_pool_hold(kv_pool *pool, uint32_t n, const kv_page *pages);
+void kv_pool_release(kv_pool *pool, uint32_t n, const kv_page *pages);
+
+void kv_pool_cache(kv_pool *pool, uint32_t n, const kv_page *pages);
+void kv_pool_uncache(kv_pool *pool, uint32_t n, const kv_page *pages);
+
+/* Asserts that the books agree with each page's references, as their owners count them. */
+void kv_pool_check(const kv_pool *pool, const uint32_t *holds, const uint32_t *cache_refs, uint32_t n_promised);

@@ -1,0 +1,45 @@
+/* The prefix cache: a radix tree over token ids, whose edges reference KV pages and whose nodes may carry an
+ * immutable snapshot of the recurrent state. Edges and snapshots end at any position, whatever the page size.
+ * Requests hold pages, never nodes, so any entry can be evicted at any time. One thread uses a tree. */
+#pragma once
+
+#include "kvcache/pool.h"
+
+typedef struct kv_tree kv_tree;
+
+/* Only equal partitions share entries. */
+typedef struct {
+    uint64_t words[2];
+} kv_partition;
+
+typedef struct {
+    kv_partition partition;
+    const uint32_t *tokens;
+    uint32_t n_tokens;
+} kv_prefix;
+
+typedef struct {
+    uint32_t n_matched;   /* Tokens whose KV is cached. */
+    uint32_t n_usable;    /* Where computing can resume: n_matched, or the last snapshot in a model with a state. */
+    const kv_page *state; /* That snapshot, or NULL. Valid until the tree next changes. */
+} kv_match;
+
+/* state_pages is 0 for a model with no recurrent state. The pool outlives the tree. */
+kv_tree *kv_tree_new(kv_pool *pool, uint32_t page_tokens, uint32_t state_pages);
+void kv_tree_free(kv_tree *tree); /* Accepts NULL. */
+
+/* Finds the longest usable prefix, marks it as recently used, and writes the pages that cover it. The last of them
+ * may hold other tokens' KV past n_usable: copy it before adding to it. */
+kv_match kv_tree_match(kv_tree *tree, kv_prefix prefix, kv_page *pages);
+/* Adds what it lacks of a computed prefix, taking references of its own. state, if not NULL, is the state after the
+ * last token, and must never be written again. */
+void kv_tree_insert(kv_tree *tree, kv_prefix prefix, const kv_page *pages, const kv_page *state);
+
+void kv_tree_evict(kv_tree *tree, uint32_t n_free);   /* Until that many pages are free, or nothing is left. */
+void kv_tree_forget(kv_tree *tree, kv_prefix prefix); /* Drops every entry that shares a token with the prefix. */
+void kv_tree_clear(kv_tree *tree);
+
+/* Asserts the tree's shape, and adds its references to each page's count. */
+void kv_tree_check(const kv_tree *tree, uint32_t *cache_refs);
+
+uint32_t kv_common_length(const uint32_t *a, const uint32_t *b, uint32_t n);
