@@ -1,0 +1,2 @@
+add_library(scheduler STATIC admission.c scheduler.c snapshots.c)
+target_link_libraries(scheduler PUBLIC kvcache)

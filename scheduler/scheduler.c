@@ -1,0 +1,158 @@
+/* The turn of a step: share its rows out, then record what it computed. */
+#include "common/error.h"
+#include "scheduler/private.h"
+
+sched *sched_new(const sched_config *config) {
+    CHECK(config->max_seqs && config->max_seqs <= config->max_rows && config->max_chunk);
+    sched *s = mem_zalloc(1, sizeof *s);
+    s->config = *config;
+    s->pool = kv_pool_new(config->n_pages);
+    s->tree = kv_tree_new(s->pool, config->page_tokens, config->state_pages);
+    TAILQ_INIT(&s->waiting);
+    TAILQ_INIT(&s->running);
+    TAILQ_INIT(&s->paused);
+    for (uint32_t slot = config->max_seqs; slot--;) vec_push(&s->free_slots, slot);
+    s->batch.items = mem_zalloc(config->max_seqs, sizeof *s->batch.items);
+    return s;
+}
+
+void sched_free(sched *s) {
+    if (!s) return;
+    kv_tree_free(s->tree);
+    kv_pool_free(s->pool);
+    free(s->free_slots.at);
+    free(s->batch.items);
+    free(s->batch.snapshot_pages.at);
+    free(s);
+}
+
+void sched_add(sched *s, sched_request *r) {
+    CHECK(r->tokens.n && r->tokens.n < r->max_length && r->max_length <= sched_longest_request(&s->config));
+    r->arrival = s->n_arrivals++;
+    snapshots_mark(r, (uint32_t)r->tokens.n - 1); /* The same prompt again, or another choice of it. */
+    admission_move(s, r, SCHED_WAITING);
+}
+
+static void leave(sched *s, sched_request *r, sched_phase next) {
+    if (r->phase == SCHED_RUNNING) {
+        snapshots_bequeath(s, r);
+        admission_stop(s, r);
+    }
+    free(r->pages.at);
+    r->pages = (id_vec){0};
+    admission_move(s, r, next);
+}
+
+void sched_remove(sched *s, sched_request *r) { leave(s, r, SCHED_OUTSIDE); }
+
+void sched_pause(sched *s, sched_request *r, bool paused) {
+    if (paused != (r->phase == SCHED_PAUSED)) leave(s, r, paused ? SCHED_PAUSED : SCHED_WAITING);
+}
+
+void sched_reset_cache(sched *s) { kv_tree_clear(s->tree); }
+
+/* Gives r as many rows as it can use before the step has `limit`. */
+static void plan_item(sched *s, sched_request *r, uint32_t limit) {
+    sched_batch *b = &s->batch;
+    if (b->n_rows >= limit) return;
+    sched_item *item = &b->items[b->n_items++];
+    *item = (sched_item){.request = r, .position = r->n_computed, .fresh = r->fresh, .token = SCHED_NO_TOKEN};
+    item->n_rows = MIN(MIN(rows_left(r), s->config.max_chunk), limit - b->n_rows);
+    snapshots_plan(s, item);
+    item->samples = item->n_rows == rows_left(r);
+    b->n_rows += item->n_rows;
+
+    uint32_t n_pages = pages_for(s, item->position + item->n_rows);
+    if (n_pages > r->pages.n) admission_take(s, &r->pages, n_pages - (uint32_t)r->pages.n);
+    item->state_in = r->fresh ? r->source_state.at : r->state.at;
+    if (r->fresh && r->n_computed % s->config.page_tokens) {
+        item->copies = true;
+        item->copy_from = r->source_page;
+        item->copy_to = r->pages.at[r->n_computed / s->config.page_tokens];
+    }
+}
+
+/* Streams get their row first. Prefills share the rest, oldest first, with half kept for long ones if there are any. */
+sched_batch *sched_plan(sched *s) {
+    sched_batch *b = &s->batch;
+    b->n_items = b->n_rows = 0;
+    admission_grow(s);
+    admission_admit(s);
+
+    bool any_long = false;
+    sched_request *r;
+    TAILQ_FOREACH(r, &s->running, link) {
+        if (rows_left(r) == 1) plan_item(s, r, s->config.max_rows);
+        any_long |= is_long(s, r);
+    }
+    if (b->n_items < s->stats.n_running) {
+        uint32_t limit = s->config.max_rows - (any_long ? DIV_UP(s->config.max_rows - b->n_rows, 2) : 0);
+        TAILQ_FOREACH(r, &s->running, link)
+            if (rows_left(r) > 1 && !is_long(s, r)) plan_item(s, r, limit);
+        TAILQ_FOREACH(r, &s->running, link)
+            if (is_long(s, r)) plan_item(s, r, s->config.max_rows);
+    }
+    return b->n_items ? b : NULL;
+}
+
+static sched_finish add_token(sched_request *r, uint32_t token) {
+    vec_push(&r->tokens, token);
+    for (uint32_t i = 0; i < r->n_stop_tokens; i++)
+        if (r->stop_tokens[i] == token) return SCHED_STOP;
+    return r->tokens.n == r->max_length ? SCHED_LENGTH : SCHED_UNFINISHED;
+}
+
+static void commit_item(sched *s, sched_item *item) {
+    sched_request *r = item->request;
+    if (item->samples && item->token == SCHED_NO_TOKEN) {
+        /* The cause may lie in what it took from the cache, or in what it has put there. */
+        kv_tree_forget(s->tree, prefix_of(r, (uint32_t)r->tokens.n));
+        admission_stop(s, r);
+        admission_move(s, r, SCHED_OUTSIDE);
+        item->finish = SCHED_FAILED;
+        return;
+    }
+    admission_drop_sources(s, r);
+    r->n_computed += item->n_rows;
+    snapshots_commit(s, item);
+    if (item->samples && (item->finish = add_token(r, (uint32_t)item->token))) sched_remove(s, r);
+}
+
+void sched_commit(sched *s) {
+    sched_batch *b = &s->batch;
+    for (uint32_t i = 0; i < b->n_items; i++) commit_item(s, &b->items[i]);
+    kv_pool_release(s->pool, (uint32_t)b->snapshot_pages.n, b->snapshot_pages.at);
+    b->snapshot_pages.n = 0;
+    s->stats.n_steps++;
+    s->stats.n_rows += b->n_rows;
+}
+
+sched_stats sched_statistics(const sched *s) {
+    sched_stats stats = s->stats;
+    stats.pages = *kv_pool_counts(s->pool);
+    return stats;
+}
+
+static void count_holds(uint32_t *holds, const id_vec *pages) {
+    for (size_t i = 0; i < pages->n; i++) holds[pages->at[i]]++;
+}
+
+void sched_check(const sched *s) {
+    uint32_t n_pages = s->config.n_pages, n_promised = 0, n_running = 0;
+    uint32_t *holds = mem_zalloc(2 * (size_t)n_pages, sizeof *holds), *cache_refs = holds + n_pages;
+    const sched_request *r;
+    TAILQ_FOREACH(r, &s->running, link) {
+        CHECK(r->n_computed < r->tokens.n && r->pages.n <= pages_for(s, r->n_reserved));
+        count_holds(holds, &r->pages);
+        count_holds(holds, &r->state);
+        count_holds(holds, &r->source_state);
+        if (r->fresh && r->n_computed % s->config.page_tokens) holds[r->source_page]++;
+        n_promised += pages_for(s, r->n_reserved) - (uint32_t)r->pages.n;
+        n_running++;
+    }
+    CHECK(n_running == s->stats.n_running && n_running + s->free_slots.n == s->config.max_seqs);
+    count_holds(holds, &s->batch.snapshot_pages);
+    kv_tree_check(s->tree, cache_refs);
+    kv_pool_check(s->pool, holds, cache_refs, n_promised);
+    free(holds);
+}

@@ -1,0 +1,112 @@
+/* Admission, and the plan of each step. Reads no clock, socket or device: the same calls give the same plans.
+ *
+ * A request is a count of tokens known and a count computed, so prefill and decode are one case. It starts only
+ * when the pool can promise it its state, its prompt and its output up to a horizon, and within that horizon
+ * nothing stops it. Past the horizon its reservation grows in steps; when the pool has no more, the youngest such
+ * request is parked: its pages become cache, and it waits again in its old place. The queue is first come, first
+ * served, and each start buys a whole horizon, so every request finishes.
+ *
+ * One thread calls sched_plan and sched_commit in turn. Everything else happens between a commit and the next plan. */
+#pragma once
+
+#include "common/buf.h"
+#include "kvcache/tree.h"
+
+#include <sys/queue.h>
+
+enum { SCHED_MAX_MARKS = 8, SCHED_MAX_SNAPSHOTS = 3, SCHED_NO_TOKEN = -1 };
+
+typedef struct sched sched;
+
+typedef struct {
+    uint32_t n_pages, page_tokens;
+    uint32_t state_pages; /* 0 for a model with no recurrent state. */
+    uint32_t max_seqs;    /* Running at once; at most max_rows. */
+    uint32_t max_rows;    /* In one step. */
+    uint32_t max_chunk;   /* Rows of one request in one step. */
+    uint32_t horizon;     /* Output tokens reserved at admission. */
+    bool prefix_caching;
+} sched_config;
+
+/* The one cost function: the pool that a request of n_tokens needs if it runs alone, and its inverse. */
+uint64_t sched_pages_needed(const sched_config *config, uint32_t n_tokens);
+uint64_t sched_longest_request(const sched_config *config);
+
+typedef enum { SCHED_OUTSIDE, SCHED_WAITING, SCHED_RUNNING, SCHED_PAUSED } sched_phase;
+typedef enum { SCHED_UNFINISHED, SCHED_STOP, SCHED_LENGTH, SCHED_FAILED } sched_finish;
+
+/* The caller owns a request, zeroes it, and fills the first group of fields. */
+typedef struct sched_request {
+    id_vec tokens;       /* The prompt, then the output, which commits append to. */
+    uint32_t max_length; /* Of tokens; more than it has now, and within sched_longest_request. */
+    const uint32_t *stop_tokens;
+    uint32_t n_stop_tokens;
+    kv_partition partition;
+    uint32_t marks[SCHED_MAX_MARKS]; /* Lengths at which later prompts are likely to diverge, in any order. */
+    uint32_t n_marks;
+
+    /* The scheduler's. The caller may read them. */
+    sched_phase phase;
+    TAILQ_ENTRY(sched_request) link;
+    uint64_t arrival;
+    const struct sched_request *leader; /* While waiting: a running request that is computing a prefix of this one, */
+    uint32_t n_shared;                  /* of this length. */
+    /* While running: */
+    uint32_t slot; /* Below max_seqs, and its own. */
+    uint32_t n_computed;
+    uint32_t n_reserved;    /* Positions for which it holds or is promised pages. */
+    uint32_t n_guaranteed;  /* The same at admission: it is not parked before it needs more. */
+    uint32_t last_snapshot; /* Position of the last one that it made or started from. */
+    id_vec pages, state;
+    bool fresh;          /* It has not been through a step since it was admitted. Until then it holds: */
+    id_vec source_state; /* the snapshot that it starts from, if any, */
+    kv_page source_page; /* and the cached page to copy, if n_computed is inside one. */
+} sched_request;
+
+typedef struct {
+    uint32_t n_rows; /* Save the state after this many of the item's rows, */
+    uint32_t state;  /* in the pages at this index of sched_batch.snapshot_pages. */
+} sched_snapshot;
+
+/* Compute rows [position, position + n_rows) of a request, and leave the state in request->state. */
+typedef struct {
+    sched_request *request;
+    uint32_t position, n_rows;
+    bool samples;            /* The last row yields a token. */
+    bool fresh;              /* Its first step since it was admitted. */
+    const kv_page *state_in; /* The state before the first row; NULL for the empty state. */
+    bool copies;             /* First copy one page. */
+    kv_page copy_from, copy_to;
+    uint32_t n_snapshots;
+    sched_snapshot snapshots[SCHED_MAX_SNAPSHOTS];
+
+    int32_t token;       /* The caller's answer if `samples`; SCHED_NO_TOKEN if the logits were not finite. */
+    sched_finish finish; /* Set by the commit. A finished request has left the scheduler. */
+} sched_item;
+
+typedef struct {
+    sched_item *items;
+    uint32_t n_items, n_rows;
+    id_vec snapshot_pages;
+} sched_batch;
+
+typedef struct {
+    uint32_t n_running, n_waiting; /* Paused requests count as waiting. */
+    kv_counts pages;
+    uint64_t n_steps, n_parks, n_rows;
+    uint64_t n_without_snapshot; /* Tokens whose KV was cached, but which no snapshot let a request skip. */
+} sched_stats;
+
+sched *sched_new(const sched_config *config);
+void sched_free(sched *s); /* Remove the requests first. Accepts NULL. */
+
+void sched_add(sched *s, sched_request *r);
+void sched_remove(sched *s, sched_request *r);             /* In any phase. What it computed stays cached. */
+void sched_pause(sched *s, sched_request *r, bool paused); /* A paused request holds no page and is passed over. */
+void sched_reset_cache(sched *s);
+
+sched_batch *sched_plan(sched *s); /* NULL if no request can run. Valid until the next plan. */
+void sched_commit(sched *s);
+
+sched_stats sched_statistics(const sched *s);
+void sched_check(const sched *s); /* Asserts that the requests, the cache and the pool agree on every page. */
