@@ -1,0 +1,6 @@
+add_library(worker STATIC budget.c card.c config.c device.c engine.c forward.c host_memory.c runner.c submission.c weights.c
+  worker.c)
+target_link_libraries(worker PUBLIC checkpoint proto scheduler
+  PRIVATE kernels_check kernels_cpu PkgConfig::xxhash ${CMAKE_DL_LIBS})
+# The CUDA back end is found in the lib folder beside the program's own.
+target_link_options(worker INTERFACE "LINKER:-rpath,$ORIGIN/../lib:$ORIGIN/../../lib")

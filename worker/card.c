@@ -1,0 +1,68 @@
+#include "worker/card.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <xxhash.h>
+
+/* Raise it with any change outside the kernels that can change a bit of output. */
+enum { NUMERICS_VERSION = 1 };
+
+static uint64_t fingerprint(const card *c, const model_config *m, const device *dev, const weights *w) {
+    const attention_config *a = &m->attention;
+    buf text = {0};
+    buf_printf(&text, "%d|%s|%d|%d|%" PRIx64 "|%" PRIx64 "|", NUMERICS_VERSION, dev->info.numerics, dev->info.act_type,
+               dev->info.kv_type, w->digest.low, w->digest.high);
+    buf_printf(&text, "%s|%a|%d|%d|%d|%d|%d|%d|%d|%d|", m->architecture, m->eps, m->hidden, m->intermediate,
+               m->n_layers, m->n_vocab, a->n_heads, a->head_dim, m->gdn.k_heads, m->tied_embeddings);
+    float inv_freq[MODEL_MAX_HEAD_DIM / 2];
+    model_config_inv_freq(m, inv_freq);
+    buf_add(&text, inv_freq, a->rope_dim / 2 * sizeof *inv_freq);
+    buf_add(&text, m->eos, m->n_eos * sizeof *m->eos);
+    buf_add(&text, &m->sampling, sizeof m->sampling);
+
+    uint64_t hash = 0;
+    const buf *parts[] = {&text, &c->texts.tokenizer, &c->texts.tokenizer_config, &c->texts.chat_template, NULL};
+    for (const buf **part = parts; *part; part++) hash = XXH3_64bits_withSeed((*part)->data, (*part)->len, hash);
+    buf_free(&text);
+    return hash;
+}
+
+static ProtobufCBinaryData bytes_of(const buf *text) { return (ProtobufCBinaryData){text->len, (uint8_t *)text->data}; }
+
+static Pb__Sampling defaults_of(const sampling_defaults *s) {
+    Pb__Sampling out = PB__SAMPLING__INIT;
+    out.temperature = s->temperature;
+    out.top_k = (uint32_t)s->top_k;
+    out.top_p = s->top_p;
+    out.min_p = s->min_p;
+    out.repetition_penalty = s->repetition_penalty;
+    out.frequency_penalty = s->frequency_penalty;
+    out.presence_penalty = s->presence_penalty;
+    return out;
+}
+
+void card_fill(card *c, const worker_config *options, const model_config *model, const budget *b, const device *dev,
+               const weights *w) {
+    snprintf(c->fingerprint, sizeof c->fingerprint, "fp_%016" PRIx64, fingerprint(c, model, dev, w));
+    memcpy(c->eos, model->eos, sizeof c->eos);
+    c->defaults = defaults_of(&model->sampling);
+
+    Pb__Card *m = &c->message;
+    pb__card__init(m);
+    m->name = (char *)(options->served_name ? options->served_name : options->model);
+    m->root = (char *)options->model;
+    m->fingerprint = c->fingerprint;
+    m->tokenizer = bytes_of(&c->texts.tokenizer);
+    m->tokenizer_config = bytes_of(&c->texts.tokenizer_config);
+    m->chat_template = bytes_of(&c->texts.chat_template);
+    m->n_vocab = (uint32_t)model->n_vocab;
+    m->max_model_len = (uint32_t)b->shape.max_positions;
+    m->max_num_seqs = b->sched.max_seqs;
+    m->n_eos_tokens = (size_t)model->n_eos;
+    m->eos_tokens = c->eos;
+    m->defaults = &c->defaults;
+    m->page_tokens = b->sched.page_tokens;
+    m->state_pages = b->sched.state_pages;
+    m->page_bytes = b->shape.page_bytes;
+}

@@ -1,0 +1,19 @@
+/* What a worker tells routers about its model. */
+#pragma once
+
+#include "model/checkpoint/texts.h"
+#include "proto/link.h"
+#include "worker/budget.h"
+
+/* `message` points into the rest, so a card does not move. */
+typedef struct {
+    Pb__Card message;
+    Pb__Sampling defaults;
+    model_texts texts;
+    uint32_t eos[MODEL_MAX_EOS];
+    char fingerprint[24];
+} card;
+
+/* c->texts has been read. */
+void card_fill(card *c, const worker_config *options, const model_config *model, const budget *b, const device *dev,
+               const weights *w);

@@ -1,0 +1,30 @@
+#include "worker/config.h"
+
+const worker_config worker_defaults = {.model = "Qwen/Qwen3.5-0.8B", .horizon = 2048, .prefix_caching = true};
+
+#define AT(field) offsetof(worker_config, field)
+
+const option worker_options[] = {
+    {"revision", OPTION_TEXT, AT(revision), "REV", "Branch, tag or commit of a model on the hub.", 0, 0},
+    {"served-model-name", OPTION_TEXT, AT(served_name), "NAME", "The name that clients ask for. Default: MODEL.", 0, 0},
+    {"load-format", OPTION_CHOICE, AT(load_format), "auto|dummy", "dummy uses random weights, for timing.", 0, 0},
+    {"device", OPTION_CHOICE, AT(device), "auto|cpu|cuda", "auto takes a GPU if there is one.", 0, 0},
+    {"threads", OPTION_INT, AT(n_threads), "N", "CPU threads. Default: one per core that this process may use.", 1,
+     1024},
+    {"max-model-len", OPTION_INT, AT(max_model_len), "N",
+     "Longest prompt plus output, in tokens. Default: the model's limit, or as much as fits.", 2, 1 << 24},
+    {"max-num-seqs", OPTION_INT, AT(max_seqs), "N", "Requests running at once. Default: 64 on a CPU, 256 on a GPU.", 1,
+     4096},
+    {"max-num-batched-tokens", OPTION_INT, AT(max_rows), "N",
+     "Tokens computed in one step. Default: 256 on a CPU, 4096 on a GPU.", 1, 1 << 16},
+    {"long-prefill-token-threshold", OPTION_INT, AT(max_chunk), "N",
+     "Tokens of one request computed in one step. Default: the whole step.", 1, 1 << 24},
+    {"kv-cache-memory-bytes", OPTION_BYTES, AT(pool_bytes), "SIZE",
+     "The page pool. Default: what is free on a GPU; on a CPU, enough for the limits above.", 0, 0},
+    {"enable-prefix-caching", OPTION_FLAG, AT(prefix_caching), NULL, "Reuse what earlier prompts computed.", 0, 0},
+    {"reserve-tokens", OPTION_INT, AT(horizon), "N",
+     "Output tokens reserved when a request starts. Only past them can it be parked.", 1, 1 << 24},
+    {"step-timeout", OPTION_INT, AT(step_timeout_seconds), "SECONDS",
+     "A worker whose step takes longer exits as hung. Default: 600 on a CPU, 60 on a GPU.", 1, 86400},
+    {0},
+};

@@ -1,0 +1,28 @@
+/* A worker's settings. Zero stands for a default that depends on the model or the device. */
+#pragma once
+
+#include "common/options.h"
+
+#include <stdint.h>
+
+enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
+enum { LOAD_AUTO, LOAD_DUMMY };
+
+typedef struct {
+    const char *model;  /* As the user named it. */
+    const char *folder; /* Where its files are. */
+    const char *revision;
+    const char *served_name;
+    int load_format;
+    int device;
+    int n_threads;
+    int max_model_len, max_seqs, max_rows, max_chunk;
+    int horizon;
+    uint64_t pool_bytes;
+    bool prefix_caching;
+    int step_timeout_seconds;
+    bool skip_self_check; /* Not an option: for tests, which run the check on its own. */
+} worker_config;
+
+extern const worker_config worker_defaults;
+extern const option worker_options[];

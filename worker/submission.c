@@ -1,0 +1,125 @@
+#include "worker/submission.h"
+
+#include "common/util.h"
+
+#include <math.h>
+#include <string.h>
+
+_Static_assert(LINK_MAX_TOP_LOGPROBS <= OP_MAX_LOGPROBS, "the kernels report all that can be asked for");
+_Static_assert(LINK_PARTITION_BYTES == sizeof(kv_partition), "a partition is used as it arrives");
+_Static_assert(LINK_MAX_MARKS < SCHED_MAX_MARKS, "the scheduler adds marks of its own");
+
+static bool all_below(const uint32_t *values, size_t n, uint32_t limit) {
+    uint32_t highest = 0;
+    for (size_t i = 0; i < n; i++) highest = MAX(highest, values[i]);
+    return highest < limit;
+}
+
+static bool sampling_is_valid(const Pb__Sampling *s) {
+    return s && s->temperature >= 0 && s->top_p >= 0 && s->top_p <= 1 && s->min_p >= 0 && s->min_p <= 1 &&
+           s->repetition_penalty > 0 &&
+           isfinite(s->temperature + s->repetition_penalty + s->frequency_penalty + s->presence_penalty);
+}
+
+static bool biases_are_valid(const Pb__Submit *m, uint32_t n_vocab) {
+    if (m->n_biases != m->n_bias_tokens || m->n_biases > LINK_MAX_BIASES) return false;
+    for (size_t i = 0; i < m->n_biases; i++)
+        if (!isfinite(m->biases[i]) || (i && m->bias_tokens[i] <= m->bias_tokens[i - 1])) return false;
+    return all_below(m->bias_tokens, m->n_bias_tokens, n_vocab);
+}
+
+static bool validate(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_model_len, errmsg *err) {
+    uint64_t max_length = (uint64_t)m->n_prompt + m->max_tokens;
+    if (max_length > max_model_len)
+        return err_set(err, "this worker's maximum context length is %u tokens", max_model_len);
+    if (!m->n_prompt || m->n_tokens < m->n_prompt || m->n_tokens >= max_length)
+        return err_set(err, "the prompt is empty, or no output is left to generate");
+    if (!all_below(m->tokens, m->n_tokens, n_vocab) || !all_below(m->stop_tokens, m->n_stop_tokens, n_vocab))
+        return err_set(err, "a token id is outside the vocabulary");
+    if (m->n_stop_tokens > LINK_MAX_STOP_TOKENS || m->n_marks > LINK_MAX_MARKS ||
+        m->top_logprobs > LINK_MAX_TOP_LOGPROBS)
+        return err_set(err, "too many stop tokens, marks or log-probabilities");
+    if (m->cache_partition.len && m->cache_partition.len != LINK_PARTITION_BYTES)
+        return err_set(err, "the cache partition has the wrong length");
+    if (!sampling_is_valid(m->sampling) || !biases_are_valid(m, n_vocab))
+        return err_set(err, "a sampling option is out of range");
+    return true;
+}
+
+static void ban_early(submission *s, uint32_t token) {
+    size_t i = 0;
+    while (i < s->early_biases.n && s->early_biases.at[i].token < token) i++;
+    if (i == s->early_biases.n || s->early_biases.at[i].token != token) {
+        vec_reserve(&s->early_biases, 1);
+        memmove(s->early_biases.at + i + 1, s->early_biases.at + i, (s->early_biases.n++ - i) * sizeof(op_bias));
+    }
+    s->early_biases.at[i] = (op_bias){token, -INFINITY};
+}
+
+static void read_sampling(submission *s, const Pb__Submit *m, uint32_t n_vocab) {
+    const Pb__Sampling *o = m->sampling;
+    s->sample = (op_sample){
+        .seed = m->seed,
+        .choice = m->choice,
+        .temperature = o->temperature,
+        .top_k = o->top_k < n_vocab ? (int32_t)o->top_k : 0,
+        .top_p = o->top_p,
+        .min_p = o->min_p,
+        .repetition_penalty = o->repetition_penalty,
+        .frequency_penalty = o->frequency_penalty,
+        .presence_penalty = o->presence_penalty,
+        .n_logprobs = m->logprobs ? (int32_t)MIN(m->top_logprobs, n_vocab) : OP_NONE,
+    };
+    for (size_t i = 0; i < m->n_biases; i++) {
+        vec_push(&s->biases, (op_bias){m->bias_tokens[i], m->biases[i]});
+        if (m->min_tokens) vec_push(&s->early_biases, s->biases.at[i]);
+    }
+    for (size_t i = 0; m->min_tokens && i < m->n_stop_tokens; i++) ban_early(s, m->stop_tokens[i]);
+}
+
+submission *submission_new(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_model_len, errmsg *err) {
+    if (!validate(m, n_vocab, max_model_len, err)) return NULL;
+    submission *s = mem_zalloc(1, sizeof *s);
+    s->id = m->id;
+    s->n_prompt = m->n_prompt;
+    s->min_length = m->n_prompt + MIN(m->min_tokens, m->max_tokens);
+    read_sampling(s, m, n_vocab);
+
+    sched_request *r = &s->request;
+    r->tokens = (id_vec){mem_copy(m->tokens, m->n_tokens * sizeof *m->tokens), m->n_tokens, m->n_tokens};
+    r->max_length = m->n_prompt + m->max_tokens;
+    r->stop_tokens = s->stop_tokens;
+    for (size_t i = 0; i < m->n_stop_tokens; i++) s->stop_tokens[r->n_stop_tokens++] = m->stop_tokens[i];
+    for (size_t i = 0; i < m->n_marks; i++) r->marks[r->n_marks++] = m->marks[i];
+    if (m->cache_partition.len) memcpy(&r->partition, m->cache_partition.data, sizeof r->partition);
+    return s;
+}
+
+void submission_free(submission *s) {
+    free(s->request.tokens.at);
+    free(s->biases.at);
+    free(s->early_biases.at);
+    free(s);
+}
+
+bool submission_has_penalties(const submission *s) {
+    return s->sample.repetition_penalty != 1 || s->sample.frequency_penalty != 0 || s->sample.presence_penalty != 0;
+}
+
+void submission_count_tokens(const submission *s, uint16_t *seen) {
+    const id_vec *tokens = &s->request.tokens;
+    for (size_t i = 0; i < s->n_prompt; i++) seen[tokens->at[i]] = OP_SEEN_IN_PROMPT;
+    for (size_t i = s->n_prompt; i < tokens->n; i++)
+        seen[tokens->at[i]] += (seen[tokens->at[i]] & OP_SEEN_COUNT) < OP_SEEN_COUNT;
+}
+
+op_sample submission_next_sample(const submission *s, op_bias *biases, int32_t *n_biases) {
+    op_sample sample = s->sample;
+    sample.position = (uint32_t)s->request.tokens.n;
+    sample.seen = submission_has_penalties(s) ? (int32_t)s->request.slot : OP_NONE;
+    bool early = sample.position < s->min_length;
+    sample.first_bias = *n_biases;
+    sample.n_bias = (int32_t)(early ? s->early_biases.n : s->biases.n);
+    for (int i = 0; i < sample.n_bias; i++) biases[(*n_biases)++] = early ? s->early_biases.at[i] : s->biases.at[i];
+    return sample;
+}

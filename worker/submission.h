@@ -1,0 +1,31 @@
+/* One choice of a request, as a worker holds it. Everything here is a function of the Submit message, which is why
+ * another worker can continue it. */
+#pragma once
+
+#include "kernels/ops.h"
+#include "proto/link.h"
+#include "scheduler/scheduler.h"
+
+enum { SUBMISSION_MAX_BIASES = LINK_MAX_BIASES + LINK_MAX_STOP_TOKENS };
+
+typedef struct submission {
+    sched_request request; /* First, so that the scheduler's pointer is also one to this. */
+    LIST_ENTRY(submission) link;
+    uint64_t id;
+    uint32_t n_prompt, min_length;
+    bool started;
+    uint32_t stop_tokens[LINK_MAX_STOP_TOKENS];
+    op_sample sample;                  /* The fields that are the same at every position. */
+    VEC(op_bias) biases, early_biases; /* The second, for use before min_length, also bans the stop tokens. */
+} submission;
+
+static inline submission *submission_of(sched_request *request) { return (submission *)request; }
+
+/* Refuses a message that breaks the protocol's limits or the model's. */
+submission *submission_new(const Pb__Submit *message, uint32_t n_vocab, uint32_t max_model_len, errmsg *err);
+void submission_free(submission *s);
+
+bool submission_has_penalties(const submission *s);
+void submission_count_tokens(const submission *s, uint16_t *seen); /* Into a zeroed table; see OP_SEEN_COUNT. */
+/* How to choose its next token, but for the row. Appends its biases at biases[*n_biases]. */
+op_sample submission_next_sample(const submission *s, op_bias *biases, int32_t *n_biases);
