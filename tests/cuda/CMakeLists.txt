@@ -29,8 +29,3 @@ cuda_test(device)
 cuda_test(heads)
 cuda_test(ops)
 cuda_test(sample)
-
-if(TARGET ballast-cuda)
-  ballast_program(bench_card SOURCES ../bench/bench_card.c LIBS ballast-cuda common)
-  set_target_properties(bench_card PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-endif()

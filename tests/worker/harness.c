@@ -1,0 +1,113 @@
+#include "tests/worker/harness.h"
+
+#include "common/log.h"
+#include "common/util.h"
+
+#include <string.h>
+
+#ifndef EMULATED
+#define EMULATED 0
+#endif
+
+enum { SMALLEST_VOCAB = 250 };
+
+static int device_kind = EMULATED ? DEVICE_CUDA : DEVICE_CPU;
+
+static void require(bool ok, const errmsg *err) {
+    if (ok) return;
+    log_error("%s", err->text);
+    exit(EXIT_FAILURE);
+}
+
+void harness_choose_device(int argc, char **argv) {
+    log_setup("test", LOG_LEVEL_WARN);
+    if (argc > 1 && !strcmp(argv[1], "cuda")) device_kind = DEVICE_CUDA;
+}
+
+bool harness_on_cpu(void) { return device_kind == DEVICE_CPU; }
+
+worker_config rig_config(const char *folder) {
+    worker_config config = worker_defaults;
+    config.model = config.folder = folder;
+    config.device = device_kind;
+    config.max_model_len = 256;
+    config.max_seqs = 8;
+    config.max_rows = 256;
+    config.pool_bytes = 64 * MIB;
+    config.skip_self_check = true;
+    return config;
+}
+
+void rig_start(rig *r, worker_config config) {
+    errmsg err;
+    r->config = config;
+#if EMULATED
+    require(device_open_backend(&r->dev, op_backend_cuda(), config.n_threads, &err), &err);
+#else
+    require(device_open(&r->dev, config.device, config.n_threads, &err), &err);
+#endif
+    require((r->engine = engine_new(&r->config, &r->dev, &err)), &err);
+}
+
+void rig_stop(rig *r) {
+    CHECK(!engine_load(r->engine).reserved_pages);
+    engine_free(r->engine);
+    device_close(&r->dev);
+}
+
+void job_init(job *j, const uint32_t *prompt, uint32_t n_prompt, uint32_t max_tokens) {
+    *j = (job){.submit = PB__SUBMIT__INIT, .sampling = PB__SAMPLING__INIT};
+    for (uint32_t i = 0; i < n_prompt; i++) vec_push(&j->tokens, prompt[i]);
+    j->sampling.top_p = j->sampling.repetition_penalty = 1;
+    j->submit.id = (uintptr_t)j;
+    j->submit.n_prompt = n_prompt;
+    j->submit.max_tokens = max_tokens;
+    j->submit.sampling = &j->sampling;
+}
+
+void job_init_random(job *j, uint64_t seed, uint32_t n_prompt, uint32_t max_tokens) {
+    job_init(j, NULL, 0, max_tokens);
+    for (; j->submit.n_prompt < n_prompt; j->submit.n_prompt++) vec_push(&j->tokens, rng_below(&seed, SMALLEST_VOCAB));
+}
+
+void job_free(job *j) {
+    free(j->tokens.at);
+    buf_free(&j->bytes);
+}
+
+void rig_submit(rig *r, job *j) {
+    errmsg err;
+    j->submit.tokens = j->tokens.at;
+    j->submit.n_tokens = j->tokens.n;
+    require(engine_submit(r->engine, &j->submit, &err), &err);
+}
+
+static void deliver(const Pb__Output *out) {
+    job *j = (job *)(uintptr_t)out->id; // NOLINT(performance-no-int-to-ptr): job_init made the id
+    size_t n_top = j->submit.top_logprobs;
+    CHECK(!j->finish);
+    if (out->started) j->cached_tokens = out->cached_tokens;
+    for (size_t i = 0; i < out->n_tokens; i++) {
+        vec_push(&j->tokens, out->tokens[i]);
+        buf_add(&j->bytes, &out->tokens[i], sizeof(uint32_t));
+        if (!j->submit.logprobs) continue;
+        buf_add(&j->bytes, &out->logprobs[i], sizeof(float));
+        buf_add(&j->bytes, &out->top_tokens[i * n_top], n_top * sizeof(uint32_t));
+        buf_add(&j->bytes, &out->top_logprobs[i * n_top], n_top * sizeof(float));
+    }
+    j->finish = out->finish;
+}
+
+bool rig_step(rig *r) {
+    errmsg err;
+    Pb__Step *step;
+    require(engine_step(r->engine, &step, &err), &err);
+    for (size_t i = 0; step && i < step->n_outputs; i++) deliver(step->outputs[i]);
+    return step;
+}
+
+void rig_run(rig *r, job *jobs, int n_jobs) {
+    for (int i = 0; i < n_jobs; i++) rig_submit(r, &jobs[i]);
+    while (rig_step(r)) continue;
+    for (int i = 0; i < n_jobs; i++) CHECK(jobs[i].finish);
+}

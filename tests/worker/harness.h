@@ -1,0 +1,37 @@
+/* Drives a real engine as a router would, on the back end that the program's first argument names: cpu (the default)
+ * or cuda. A program built with EMULATED runs the CUDA back end in the emulator. Any failure ends the program. */
+#pragma once
+
+#include "common/buf.h"
+#include "worker/engine.h"
+
+typedef struct {
+    device dev;
+    engine *engine;
+    worker_config config;
+} rig;
+
+typedef struct {
+    Pb__Submit submit;
+    Pb__Sampling sampling;
+    id_vec tokens; /* The prompt, then the output. */
+    buf bytes;     /* Every token, log-probability and alternative that came back. */
+    uint32_t cached_tokens;
+    Pb__Output__Finish finish;
+} job;
+
+void harness_choose_device(int argc, char **argv);
+bool harness_on_cpu(void);
+
+worker_config rig_config(const char *folder); /* The defaults, with a small pool and context. */
+void rig_start(rig *r, worker_config config);
+void rig_stop(rig *r);
+
+/* Greedy, with no stop token. A job does not move. */
+void job_init(job *j, const uint32_t *prompt, uint32_t n_prompt, uint32_t max_tokens);
+void job_init_random(job *j, uint64_t seed, uint32_t n_prompt, uint32_t max_tokens);
+void job_free(job *j);
+
+void rig_submit(rig *r, job *j); /* With any output that it already has, as after a failover. */
+bool rig_step(rig *r);           /* Hands outputs to their jobs. False if nothing could run. */
+void rig_run(rig *r, job *jobs, int n_jobs);

@@ -1,0 +1,169 @@
+/* The same-bytes matrix. Eight requests, greedy and seeded, run alone on a cold engine; then under each condition,
+ * where every token, log-probability and alternative must have the same bits. A feature that must not change the
+ * output adds a row to `conditions`.   test_same_bytes [cpu|cuda] */
+#include "common/util.h"
+#include "tests/test.h"
+#include "tests/worker/harness.h"
+
+#include <string.h>
+
+enum { N_JOBS = 8, N_SHARED = 41 };
+
+typedef struct {
+    const char *name;
+    bool alone;       /* One request at a time. */
+    int max_chunk;    /* Rows of one request in a step. */
+    int max_rows;     /* Rows of all requests in a step. */
+    int n_threads;    /* A row that sets it is for the CPU. */
+    bool cached;      /* Two rounds, with prefix caching on. The second must hit. */
+    bool parked;      /* A pool and a horizon so small that requests are parked. */
+    bool paused;      /* Each request is paused and resumed on its way. */
+    bool handed_over; /* Each request is cancelled on its way, and submitted again with its output so far. */
+} condition;
+
+static const condition baseline = {"alone", .alone = true};
+static const condition conditions[] = {
+    {"c8", .alone = false},
+    {"c8, chunks of 1", .max_chunk = 1},
+    {"c8, chunks of 7", .max_chunk = 7},
+    {"alone, chunks of 7", .alone = true, .max_chunk = 7},
+    {"steps of 7 rows", .max_rows = 7},
+    {"alone, 1 thread", .alone = true, .n_threads = 1},
+    {"c8, 1 thread", .n_threads = 1},
+    {"c8, 2 threads", .n_threads = 2},
+    {"c8, 3 threads, chunks of 7", .n_threads = 3, .max_chunk = 7},
+    {"c8, cached", .cached = true},
+    {"alone, cached, chunks of 7", .alone = true, .cached = true, .max_chunk = 7},
+    {"c8, parked", .parked = true},
+    {"c8, parked, cached", .parked = true, .cached = true},
+    {"c8, paused, cached", .paused = true, .cached = true},
+    {"c8, handed over", .handed_over = true},
+};
+
+static const char *folder;
+static job expected[N_JOBS];
+
+/* Prompts end on both sides of page edges, and the longer ones begin alike. */
+static void make_jobs(job *jobs) {
+    static const uint32_t lengths[N_JOBS] = {1, 25, 31, 32, 33, 57, 62, 90};
+    static uint32_t marks[] = {N_SHARED}, bias_tokens[] = {3, 77}, stop_tokens[] = {77};
+    static float biases[] = {2.5f, 100};
+    for (int i = 0; i < N_JOBS; i++) {
+        job *j = &jobs[i];
+        job_init_random(j, lengths[i] > N_SHARED ? 0 : i + 1, lengths[i], 12);
+        for (uint32_t at = N_SHARED; at < lengths[i]; at++) j->tokens.at[at] += i;
+        j->submit.logprobs = true;
+        j->submit.top_logprobs = 3;
+        j->submit.seed = 1000 + i;
+        j->submit.n_marks = lengths[i] > N_SHARED;
+        j->submit.marks = marks;
+        j->sampling.temperature = i % 2 ? 0.9f : 0;
+    }
+    jobs[3].sampling.top_k = 20;
+    jobs[3].sampling.top_p = jobs[5].sampling.top_p = 0.9f;
+    jobs[7].sampling.min_p = 0.02f;
+    jobs[6].sampling.repetition_penalty = 1.3f;
+    jobs[1].sampling.frequency_penalty = jobs[6].sampling.presence_penalty = 0.8f;
+    Pb__Submit *biased = &jobs[4].submit;
+    biased->n_biases = biased->n_bias_tokens = COUNT_OF(biases);
+    biased->bias_tokens = bias_tokens;
+    biased->biases = biases;
+    biased->n_stop_tokens = 1;
+    biased->stop_tokens = stop_tokens;
+    biased->min_tokens = 9;
+}
+
+static worker_config config_for(const condition *c) {
+    worker_config config = rig_config(folder);
+    config.max_model_len = 104;
+    config.prefix_caching = c->cached;
+    config.max_chunk = c->max_chunk;
+    config.n_threads = c->n_threads;
+    if (c->max_rows) config.max_rows = c->max_rows;
+    if (c->parked) config.horizon = 2;
+    return config;
+}
+
+/* The smallest pool that holds two states and the longest request. */
+static uint64_t tight_pool(worker_config config) {
+    rig r;
+    rig_start(&r, config);
+    const Pb__Card *card = engine_card(r.engine);
+    uint64_t n_bytes = (DIV_UP(card->max_model_len, card->page_tokens) + 2 * card->state_pages + 1) * card->page_bytes;
+    rig_stop(&r);
+    return n_bytes;
+}
+
+static void disturb(rig *r, const condition *c, job *j) {
+    if (j->finish) return;
+    if (c->paused) {
+        engine_control(r->engine, j->submit.id, PB__CONTROL__ACTION__PAUSE);
+        rig_step(r);
+        engine_control(r->engine, j->submit.id, PB__CONTROL__ACTION__RESUME);
+    }
+    if (c->handed_over) {
+        engine_control(r->engine, j->submit.id, PB__CONTROL__ACTION__CANCEL);
+        rig_submit(r, j);
+    }
+}
+
+static void run_round(rig *r, const condition *c, job *jobs) {
+    make_jobs(jobs);
+    for (int i = 0; i < N_JOBS; i++) {
+        rig_submit(r, &jobs[i]);
+        while (c->alone && rig_step(r)) continue;
+    }
+    for (int step = 0; rig_step(r); step++)
+        if (step < N_JOBS) disturb(r, c, &jobs[step]);
+}
+
+static void gives_the_same_bytes(void **state) {
+    const condition *c = *state;
+    worker_config config = config_for(c);
+    if (c->parked) config.pool_bytes = tight_pool(config);
+    rig r;
+    rig_start(&r, config);
+    for (int round = 0; round <= c->cached; round++) {
+        job jobs[N_JOBS];
+        run_round(&r, c, jobs);
+        for (int i = 0; i < N_JOBS; i++) {
+            assert_int_equal(jobs[i].finish, expected[i].finish);
+            assert_int_equal(jobs[i].bytes.len, expected[i].bytes.len);
+            if (memcmp(jobs[i].bytes.data, expected[i].bytes.data, expected[i].bytes.len) != 0)
+                fail_msg("request %d differs in round %d", i, round);
+            if (round && !c->parked && jobs[i].submit.n_prompt > 16)
+                assert_true(jobs[i].cached_tokens + 16 >= jobs[i].submit.n_prompt);
+            job_free(&jobs[i]);
+        }
+    }
+    if (c->parked) assert_true(engine_load(r.engine).parks > 0);
+    rig_stop(&r);
+}
+
+static int run_baseline(void **state __attribute__((unused))) {
+    rig r;
+    rig_start(&r, config_for(&baseline));
+    run_round(&r, &baseline, expected);
+    rig_stop(&r);
+    for (int i = 0; i < N_JOBS; i++) CHECK(expected[i].tokens.n >= expected[i].submit.n_prompt + 10);
+    return 0;
+}
+
+static int free_baseline(void **state __attribute__((unused))) {
+    for (int i = 0; i < N_JOBS; i++) job_free(&expected[i]);
+    return 0;
+}
+
+int main(int argc, char **argv) {
+    harness_choose_device(argc, argv);
+    struct CMUnitTest tests[COUNT_OF(conditions)];
+    size_t n = 0;
+    for (const condition *c = conditions; c < conditions + COUNT_OF(conditions); c++)
+        if (harness_on_cpu() || !c->n_threads)
+            tests[n++] = (struct CMUnitTest){c->name, gives_the_same_bytes, NULL, NULL, (void *)c};
+
+    int n_failed = 0;
+    for (const char *const *f = (const char *const[]){FIXTURES "/tiny-hybrid", FIXTURES "/tiny-llama", NULL}; *f; f++)
+        n_failed += _cmocka_run_group_tests(folder = *f, tests, n, run_baseline, free_baseline);
+    return n_failed;
+}
