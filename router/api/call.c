@@ -130,7 +130,7 @@ static void send_whole(call *c) {
     }
     openai_write_tail(c->g, &c->usage, true, &c->head);
     http_header headers[] = {{"x-request-id", c->client_id ? c->client_id : c->id}, {0}};
-    http_respond(c->request, 200, "application/json", headers, c->head.data, c->head.len);
+    api_respond_json(c->api, c->request, headers, &c->head);
 }
 
 static void note_start(choice *ch, uint32_t cached_tokens, uint64_t now_ns) {
@@ -194,18 +194,12 @@ static bool hold_reply(call *c, size_t more_bytes) {
     return c->reply_bytes < LARGE_REPLY_BYTES || (c->reply_bytes <= limit / 4 && c->api->held_bytes <= limit);
 }
 
-/* What writing a choice adds from its prompt. An id takes at most 7 bytes. */
-static size_t repeated_bytes(const call *c, const choice *ch) {
-    const generation_prompt *prompt = &c->g->prompts[(ch - c->choices) / c->g->n];
-    return prompt->echo.len + (c->g->return_token_ids ? prompt->encoded.ids.n * 7 : 0);
-}
-
 static void take_output(fleet_job *job, const Pb__Output *output, uint64_t now_ns) {
     choice *ch = (choice *)job;
     call *c = ch->call;
     if (!ch->has_started) note_start(ch, output->cached_tokens, now_ns);
     if (!output->n_tokens && output->finish == PB__OUTPUT__FINISH__NONE) return;
-    bool is_first = !c->first_token_ns, is_choices_first = !ch->first_token_ns;
+    bool is_first = !c->first_token_ns;
     size_t bytes_before = openai_choice_bytes(&ch->unsent);
     note_token_time(ch, now_ns);
     decode_output(ch, output);
@@ -213,8 +207,7 @@ static void take_output(fleet_job *job, const Pb__Output *output, uint64_t now_n
         send_chunk(c, ch, is_first);
         c->last_write_ns = now_ns;
         if (http_unsent(c->request) > PAUSE_BYTES) set_paused(c, true);
-    } else if (!hold_reply(c, openai_choice_bytes(&ch->unsent) - bytes_before +
-                                  (is_choices_first ? repeated_bytes(c, ch) : 0))) {
+    } else if (!hold_reply(c, openai_choice_bytes(&ch->unsent) - bytes_before)) {
         fail_call(c, 503, "overloaded", "The reply is too large to hold in memory. Ask for it with \"stream\": true.");
         return;
     }

@@ -10,7 +10,7 @@
 #include <sys/random.h>
 
 enum { COMPLETION_MAX_TOKENS = 16, MAX_SALT_BYTES = 1024 };
-#define MAX_REQUEST_BYTES (128 * MIB) /* Of ids and echoed text. */
+#define MAX_REQUEST_BYTES (128 * MIB) /* Of ids, and of what the reply repeats from the prompts. */
 
 /* Below this, dividing logits by the temperature can overflow, and sampling is greedy in all but name. */
 #define MIN_TEMPERATURE 1e-5f
@@ -254,7 +254,9 @@ static void complete_prompt(const reading *r, generation_prompt *p) {
     p->rules.max_tokens = submit->max_tokens =
         MIN(submit->max_tokens, r->g->model->card->max_model_len - submit->n_prompt);
     p->rules.min_tokens = submit->min_tokens = MIN(submit->min_tokens, submit->max_tokens);
-    r->g->n_bytes += sizeof *p + p->encoded.ids.cap * sizeof(uint32_t) + p->echo.cap;
+    size_t id_text_bytes = r->g->return_token_ids ? submit->n_prompt * sizeof "248000" : 0;
+    size_t n_repeats = r->g->dialect == DIALECT_COMPLETION ? r->g->n : 1;
+    r->g->n_bytes += sizeof *p + submit->n_prompt * sizeof(uint32_t) + n_repeats * (p->echo.len + id_text_bytes);
 }
 
 /* value is NULL for a chat. */

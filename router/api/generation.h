@@ -25,7 +25,7 @@ typedef struct {
     int64_t seed;
     bool stream, include_usage, continuous_usage;
     bool return_token_ids, tokens_as_ids;
-    size_t n_bytes; /* About how much memory it holds. */
+    size_t n_bytes; /* About how much memory it takes, with the parts of the reply that repeat its prompts. */
 
     /* What the prompts' submits and rules point to. */
     Pb__Sampling sampling;

@@ -101,7 +101,7 @@ static void conclude(intake *in) {
         call_start(a, in->request, g, served_model_retain(in->model), in->arrived_ns);
         in->generation = NULL;
     } else {
-        api_respond_json(in->request, &in->reply);
+        api_respond_json(a, in->request, NULL, &in->reply);
     }
 }
 

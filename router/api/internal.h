@@ -22,7 +22,7 @@ struct api {
 
     work_queue *lanes[API_N_LANES]; /* By the size of the body, so that a large one delays no small one. */
     size_t n_reading;               /* Requests in the lanes. */
-    uint64_t held_bytes;            /* Bodies, prompts and unfinished whole replies. */
+    uint64_t held_bytes;            /* Bodies, prompts, and whole replies until they are sent. */
 
     LIST_HEAD(, call) calls;
     buf scratch;
@@ -32,7 +32,7 @@ struct api {
 typedef void api_route(api *a, http_request *request);
 
 void api_refuse(api *a, http_request *request, const api_error *e); /* Answers, counts and logs. */
-void api_respond_json(http_request *request, buf *body);            /* Frees the body. */
+void api_respond_json(api *a, http_request *request, const http_header *headers, buf *body); /* Frees the body. */
 bool api_find_model(const api *a, served_model **model, api_error *e);
 bool api_check_model_name(const served_model *model, const char *name, size_t len, api_error *e);
 

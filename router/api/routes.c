@@ -8,6 +8,8 @@
 #include <string.h>
 #include <sys/random.h>
 
+#define MIN_HELD_REPLY_BYTES (256 * KIB)
+
 typedef struct {
     const char *method;
     const char *path; /* One that ends in a slash is a prefix. */
@@ -80,8 +82,31 @@ void api_refuse(api *a, http_request *request, const api_error *e) {
     api_error_respond(e, request);
 }
 
-void api_respond_json(http_request *request, buf *body) {
-    http_respond(request, 200, "application/json", NULL, body->data, body->len);
+/* A large reply counts against the memory limit until its client has taken it. */
+typedef struct {
+    api *api;
+    http_request *request;
+    size_t n_bytes;
+} held_reply;
+
+static void release_reply(void *context) {
+    held_reply *reply = context;
+    http_end(reply->request);
+    reply->api->held_bytes -= reply->n_bytes;
+    free(reply);
+}
+
+void api_respond_json(api *a, http_request *request, const http_header *headers, buf *body) {
+    if (body->len < MIN_HELD_REPLY_BYTES) {
+        http_respond(request, 200, "application/json", headers, body->data, body->len);
+    } else {
+        held_reply *reply = mem_zalloc(1, sizeof *reply);
+        *reply = (held_reply){a, request, body->len};
+        a->held_bytes += body->len;
+        http_watch(request, release_reply, release_reply, reply);
+        http_begin(request, 200, "application/json", headers);
+        http_write(request, body->data, body->len);
+    }
     buf_free(body);
 }
 

@@ -16,10 +16,9 @@ static void write_string(buf *out, const char *opening, const char *text) {
 }
 
 void status_live(api *a, http_request *request) {
-    (void)a;
     buf body = {0};
     json_out_literal(&body, "{\"status\":\"ok\"}");
-    api_respond_json(request, &body);
+    api_respond_json(a, request, NULL, &body);
 }
 
 void status_health(api *a, http_request *request) {
@@ -60,7 +59,7 @@ void status_models(api *a, http_request *request) {
     json_out_literal(&body, "{\"object\":\"list\",\"data\":[");
     write_model(model, &body);
     json_out_literal(&body, "]}");
-    api_respond_json(request, &body);
+    api_respond_json(a, request, NULL, &body);
 }
 
 void status_model(api *a, http_request *request) {
@@ -72,7 +71,7 @@ void status_model(api *a, http_request *request) {
     if (api_find_model(a, &model, &e) && api_check_model_name(model, name, len, &e)) {
         buf body = {0};
         write_model(model, &body);
-        api_respond_json(request, &body);
+        api_respond_json(a, request, NULL, &body);
     } else {
         api_refuse(a, request, &e);
     }
@@ -106,7 +105,7 @@ void status_summary(api *a, http_request *request) {
                m->prompt_tokens, m->cached_tokens, m->generated_tokens);
     buf_printf(&out, ",\"pool\":{\"pages\":%" PRIu64 ",\"reserved\":%" PRIu64 ",\"cached\":%" PRIu64 "}}", t.pages,
                t.reserved_pages, t.cached_pages);
-    api_respond_json(request, &out);
+    api_respond_json(a, request, NULL, &out);
 }
 
 static void write_worker(const fleet_worker *w, buf *out) {
@@ -134,7 +133,7 @@ void status_workers(api *a, http_request *request) {
         write_worker(w, &out);
     }
     buf_putc(&out, ']');
-    api_respond_json(request, &out);
+    api_respond_json(a, request, NULL, &out);
 }
 
 typedef struct {

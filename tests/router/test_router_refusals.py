@@ -166,6 +166,18 @@ def test_the_queue_and_the_body_have_limits():
         assert rig.post(COMPLETIONS, prompt="a")["usage"]["completion_tokens"] == 16
 
 
+def test_unread_replies_count_against_the_memory_limit():
+    with Rig("--max-queued-bytes", "4M") as rig, httpx.Client(base_url=rig.url, trust_env=False) as other:
+        rig.add_worker("--max-model-len", "1000000")
+        echoes = {"prompt": [985] * 100_000, "n": 128, "echo": True}
+        assert error_of(rig.http.post(COMPLETIONS, json=echoes), 400)["param"] == "prompt"
+        for reads in True, False:
+            with other.stream("POST", "/detokenize", json={"tokens": [987] * 750_000}) as response:
+                error_of(rig.http.post(COMPLETIONS, json={"prompt": "a"}), 503)
+                assert not reads or json.loads(response.read())["prompt"] == "<|vision_start|>" * 750_000
+            wait_for(lambda: rig.http.post(COMPLETIONS, json={"prompt": "a"}).status_code == 200)
+
+
 def test_a_key_closes_all_but_the_probes():
     with Rig(key="sesame") as rig, httpx.Client(base_url=rig.url, trust_env=False) as bare:
         rig.add_worker()
