@@ -151,8 +151,8 @@ static const option options[] = {
     {"http2", OPTION_FLAG, FIELD(http2), NULL, "Use HTTP/2 on an http:// URL. An https:// URL negotiates it.", 0, 0},
     {"warmup", OPTION_INT, FIELD(n_warmup), "N", "Short requests that are sent first and not measured.", 0,
      MAX_REQUESTS},
-    {"seed", OPTION_INT, FIELD(seed), "N",
-     "Repeat a run's prompts, which the server may have cached. Default: new ones.", 1, INT_MAX},
+    {"seed", OPTION_INT, FIELD(seed), "N", "Repeat a run's prompts, which may be cached. Default: new ones.", 1,
+     INT_MAX},
     {"timeout", OPTION_INT, FIELD(timeout_s), "SECONDS", "A request that takes longer has failed.", 1, 1000000},
     {0},
 };

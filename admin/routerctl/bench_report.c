@@ -105,7 +105,7 @@ static void add_figure(table *t, const json_t *object, const char *key) {
     if (json_is_integer(value))
         table_add(t, "%lld", json_integer_value(value));
     else if (json_is_real(value))
-        table_add(t, "%.*f", json_real_value(value) < 100 ? 2 : 1, json_real_value(value));
+        table_add(t, "%.2f", json_real_value(value));
     else
         table_add(t, "-");
 }

@@ -1,10 +1,11 @@
-"""routerctl against a scripted server, which can be slow, wrong or hostile on demand."""
+"""routerctl against a scripted server, which can be slow or wrong on demand, and against the real one."""
 
 import contextlib
 import itertools
 import json
 import os
 import pty
+import re
 import select
 import signal
 import socket
@@ -17,6 +18,7 @@ from pathlib import Path
 import pytest
 
 ROUTERCTL = Path(os.environ.get("BALLAST_BUILD", "build")) / "bin/routerctl"
+TINY = Path(__file__).parents[1] / "fixtures/tiny-hybrid"
 HOSTILE = "a\x1b]0;title\x07\x9b2J\x00b"
 POOL = {"pages": 4096, "reserved": 1024, "cached": 2048, "page_bytes": 1 << 16}
 WORKER = {"id": "3f9c", "host": "box", "pid": 4242, "state": "ready", "device": "cpu", "running": 8, "pool": POOL}
@@ -377,3 +379,44 @@ def test_bench_never_folds_a_failure_into_a_rate(mock, reply, cause):
     assert cause in bad["first_failure"]
     assert (bad["failed"], bad["output_tokens"], bad["output_tokens_per_second"]) == (1, 256, None)
     assert good["output_tokens_per_second"] > 0
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    """The arguments that reach a real server on the tiny model."""
+    log = tmp_path_factory.mktemp("server") / "log"
+    command = [ROUTERCTL.with_name("ballast"), "serve", TINY, "--port=0", "--device=cpu", "--threads=1", "--api-key=k"]
+    with log.open("wb") as stderr, subprocess.Popen(command, stderr=stderr) as server:
+        try:
+            deadline = time.monotonic() + 60
+            while not (url := re.search(r"listening on (\S+)\n", log.read_text())) or (
+                routerctl("status", "--url", url[1], "--api-key=k").returncode
+            ):
+                assert time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            yield "--url", url[1], "--api-key=k"
+        finally:
+            server.terminate()
+
+
+def test_real_workers_and_chat(real):
+    [worker] = json.loads(routerctl(*real, "workers", "--json").stdout)
+    assert worker.keys() >= {"id", "host", "pid", "state", "running"}
+    first, again = (routerctl(*real, "chat", "--seed=1", "--max-tokens=8", "hi") for _ in range(2))
+    assert first.returncode == 0
+    assert first.stdout.strip() and first.stdout == again.stdout
+    assert routerctl(*real, "--api-key=wrong", "chat", "hi").returncode == 5
+
+
+@pytest.mark.parametrize(("flag", "protocol"), [("--no-http2", "HTTP/1.1"), ("--http2", "HTTP/2")])
+@pytest.mark.parametrize("prompts", [[], ["--input-len=20"]], ids=["chat", "ids"])
+def test_real_bench_agrees_with_the_server(real, flag, protocol, prompts):
+    def totals():
+        return json.loads(routerctl(*real, "status", "--json").stdout)["tokens"]
+
+    before = totals()
+    result = routerctl(*real, "bench", "--json", "--warmup=0", "--requests=16", "--output-len=4", flag, *prompts)
+    after, report = totals(), json.loads(result.stdout)
+    assert (result.returncode, result.stderr, report["protocol"]) == (0, "", protocol)
+    assert sum(run["output_tokens"] for run in report["runs"]) == after["generated"] - before["generated"] == 128
+    assert sum(run["prompt_tokens"] for run in report["runs"]) == after["prompt"] - before["prompt"]
