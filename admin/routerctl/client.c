@@ -115,7 +115,9 @@ static outcome judge_status(const client *c, CURL *transfer, long status, const 
     err_set(err, "HTTP %ld: %.*s", status, (int)MIN(strlen(message), 300), message);
     json_decref(reply);
     if (status == 401 || status == 403) {
-        err_prefix(err, "%s", c->has_key ? "the server refused the key" : "the server wants a key; give --api-key");
+        const char *without_key =
+            status == 401 ? "the server wants a key; give --api-key" : "the server refused access";
+        err_prefix(err, "%s", c->has_key ? "the server refused the key" : without_key);
         return OUTCOME_KEY_REFUSED;
     }
     if (status == 503) {
