@@ -13,6 +13,6 @@ function(ballast_test name)
   set_tests_properties(${name} PROPERTIES LABELS "${ARG_LABELS}" TIMEOUT 600)
 endfunction()
 
-foreach(part common text chat checkpoint hub kernels cuda kvcache scheduler worker http router bench)
+foreach(part common text chat checkpoint hub kernels cuda scheduler worker http router bench)
   add_subdirectory(${part})
 endforeach()

@@ -1,0 +1,119 @@
+/* Seeded runs of arrivals, cancels, pauses, failures and cache resets into small pools. The simulator checks the
+ * books and every page read after each step. `test_simulation SEED` repeats one run. */
+#include "common/util.h"
+#include "tests/scheduler/simulator.h"
+#include "tests/test.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <unistd.h>
+
+enum { N_SEEDS = 400, N_REQUESTS = 60 };
+
+static uint64_t first_seed, end_seed = N_SEEDS;
+static char failure_note[48];
+
+typedef struct {
+    simulator sim;
+    uint64_t rng;
+    sim_request *requests[N_REQUESTS];
+    bool disturbed[N_REQUESTS]; /* Cancelled or paused. */
+    uint32_t n_requests;
+} run;
+
+static uint32_t between(run *r, uint32_t low, uint32_t high) { return low + rng_below(&r->rng, high - low + 1); }
+static bool one_in(run *r, uint32_t n) { return !rng_below(&r->rng, n); }
+
+static sched_config random_config(run *r) {
+    sched_config c = {.page_tokens = between(r, 1, 16), .max_seqs = between(r, 1, 12), .horizon = between(r, 1, 40)};
+    c.state_pages = one_in(r, 3) ? 0 : between(r, 1, 5);
+    c.max_rows = c.max_seqs + (one_in(r, 4) ? 0 : between(r, 0, 150));
+    c.max_chunk = one_in(r, 3) ? between(r, 1, 9) : c.max_rows;
+    c.prefix_caching = !one_in(r, 6);
+    c.n_pages = (uint32_t)sched_pages_needed(&c, between(r, 40, 250)) * (one_in(r, 2) ? 1 : between(r, 2, 5));
+    return c;
+}
+
+/* Most prompts continue or branch from an earlier request's tokens. */
+static void arrive(run *r) {
+    static const uint32_t stop_token = 7;
+    uint32_t longest = (uint32_t)MIN(300, sched_longest_request(&r->sim.config));
+    sim_request *q = sim_request_new();
+    if (r->n_requests && !one_in(r, 4)) {
+        const id_vec *earlier = &r->requests[rng_below(&r->rng, r->n_requests)]->request.tokens;
+        uint32_t n = one_in(r, 2) ? (uint32_t)earlier->n : between(r, 1, (uint32_t)earlier->n);
+        sim_append(q, earlier->at, MIN(n, longest - 1));
+    }
+    uint32_t n_shared = (uint32_t)q->request.tokens.n, room = longest - 1 - n_shared;
+    if (!n_shared || !one_in(r, 4)) sim_append_random(q, rng_next(&r->rng), between(r, !n_shared, room));
+    uint32_t n_prompt = (uint32_t)q->request.tokens.n;
+    for (uint32_t n = between(r, 0, 4); n--;) q->request.marks[q->request.n_marks++] = between(r, 0, n_prompt);
+    q->request.partition.words[0] = one_in(r, 5);
+    q->request.stop_tokens = &stop_token;
+    q->request.n_stop_tokens = one_in(r, 2);
+    q->poisoned = one_in(r, 40);
+    sim_add(&r->sim, q, between(r, 1, longest - n_prompt));
+    r->requests[r->n_requests++] = q;
+}
+
+static void disturb(run *r) {
+    uint32_t i = rng_below(&r->rng, r->n_requests);
+    sched_request *q = &r->requests[i]->request;
+    if (q->phase == SCHED_OUTSIDE) return;
+    r->disturbed[i] = true;
+    if (one_in(r, 2))
+        sched_remove(r->sim.sched, q);
+    else
+        sched_pause(r->sim.sched, q, q->phase != SCHED_PAUSED);
+}
+
+static sched_stats run_seed(uint64_t seed) {
+    snprintf(failure_note, sizeof failure_note, "the seed was %d\n", (int)seed);
+    run r = {.rng = seed};
+    sim_start(&r.sim, random_config(&r));
+    while (r.n_requests < N_REQUESTS) {
+        for (uint32_t n = one_in(&r, 10) ? 8 : 1; n-- && r.n_requests < N_REQUESTS;) arrive(&r);
+        for (uint32_t n = between(&r, 0, 30); n--; sim_step(&r.sim)) {
+            if (one_in(&r, 12)) disturb(&r);
+            if (one_in(&r, 500)) sched_reset_cache(r.sim.sched);
+        }
+    }
+    for (uint32_t i = 0; i < N_REQUESTS; i++) sched_pause(r.sim.sched, &r.requests[i]->request, false);
+    sim_drain(&r.sim);
+    for (uint32_t i = 0; i < N_REQUESTS; i++) {
+        sim_request *q = r.requests[i];
+        uint32_t n_output = (uint32_t)q->request.tokens.n - q->n_prompt;
+        if (!r.disturbed[i]) {
+            assert_int_equal(q->finish == SCHED_FAILED, q->poisoned);
+            assert_int_not_equal(q->finish, SCHED_UNFINISHED);
+            /* Each start buys a whole horizon, so nothing is parked in a cycle. */
+            assert_true(q->n_starts <= 1 + n_output / (r.sim.config.horizon + 1));
+        }
+        sim_request_free(q);
+    }
+    sched_stats stats = sched_statistics(r.sim.sched);
+    sim_stop(&r.sim);
+    return stats;
+}
+
+TEST(the_books_balance_and_every_request_ends) {
+    uint64_t n_parks = 0;
+    for (uint64_t seed = first_seed; seed < end_seed; seed++) n_parks += run_seed(seed).n_parks;
+    assert_true(n_parks > 0 || end_seed - first_seed == 1);
+    failure_note[0] = '\0';
+}
+
+static void print_seed(int number) {
+    size_t n = 0;
+    while (failure_note[n]) n++;
+    _exit(write(STDERR_FILENO, failure_note, n) < 0 ? EXIT_FAILURE : 128 + number);
+}
+
+int main(int argc, char **argv) {
+    if (argc > 1) first_seed = strtoull(argv[1], NULL, 10), end_seed = first_seed + 1;
+    signal(SIGABRT, print_seed);
+    const struct CMUnitTest tests[] = {cmocka_unit_test(the_books_balance_and_every_request_ends)};
+    int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
+    fputs(failure_note, stderr);
+    return n_failed;
+}
