@@ -21,6 +21,8 @@ enum {
     OP_CONV_TAPS = 4,     /* Of the Gated DeltaNet convolution. */
     OP_MAX_SAVES = 4,     /* Copies of its recurrent state that one sequence can write in one step. */
     OP_MAX_LOGPROBS = 20, /* Alternatives reported for one sampled token. */
+    OP_MAX_DRAFTS = 15,   /* Rows of one sequence that a step verifies. */
+    OP_MAX_CHAIN = 7,     /* Tokens that the MTP head drafts for one sequence in a step. */
     OP_NONE = -1,         /* In any field that holds an index. */
 };
 
@@ -84,6 +86,7 @@ typedef struct {
     op_gdn_shape gdn;
     size_t page_bytes;
     int max_rows, max_seqs, max_samples; /* Upper bounds on op_batch's n_rows, n_seqs and n_samples. */
+    int max_draft_rows;                  /* Over all the sequences of a step; 0 without speculation. */
     int max_positions;                   /* Of one sequence. */
 } op_shape;
 
@@ -121,6 +124,15 @@ typedef struct {
     int32_t state;    /* Likewise for the state before the first row; OP_NONE for the empty state. */
     int32_t n_saves;
     op_save saves[OP_MAX_SAVES]; /* n_rows never falls. Only the last may name the same pages as `state`. */
+
+    /* Speculation. The last n_drafts rows are guesses, which no save includes. A recurrent state cannot be cut back,
+     * so `gdn` copies their inputs to rows log_out... of its log. In the next step `state` lags by the n_replay that
+     * were accepted, and `gdn` first runs them again from rows log_in..., with no output. No log row is both read
+     * and written in one step. */
+    int32_t n_drafts, log_out;
+    int32_t n_replay, log_in;
+    int32_t first_sample; /* Of n_drafts + 1, for its last rows in order; OP_NONE if it yields no token. */
+    int32_t n_positions;  /* That its KV pages cover, which bounds how far the MTP head drafts. */
 } op_seq;
 
 typedef struct {
@@ -139,7 +151,8 @@ typedef struct {
     int32_t top_k;             /* 0 keeps all. */
     float top_p, min_p;
     float repetition_penalty, frequency_penalty, presence_penalty;
-    int32_t seen;               /* Row of op_batch.seen, or OP_NONE for no penalties. */
+    int32_t seen;     /* Row of op_batch.seen, or OP_NONE for no penalties. */
+    int32_t n_unseen; /* Drafts that penalties count besides `seen`: the tokens of this many rows, ending at `row`. */
     int32_t first_bias, n_bias; /* A run of op_batch.biases, in rising order of token, with no token twice. */
     int32_t n_logprobs;         /* Alternatives to report; OP_NONE also skips the token's own logprob. */
 } op_sample;
@@ -151,23 +164,45 @@ typedef struct {
     float top_logprobs[OP_MAX_LOGPROBS];
 } op_result;
 
+/* What a step makes of one sequence. */
+typedef struct {
+    int32_t n_accepted; /* Its leading drafts that equal the sampled tokens. */
+    int32_t n_drafted;  /* By the MTP head, to follow the token after those. */
+    uint32_t drafts[OP_MAX_CHAIN];
+    float logprobs[OP_MAX_CHAIN];     /* The head's confidence in each. */
+    uint64_t accepted_ns, drafted_ns; /* The device's clock at `accept`, and at the last `draft_next`. */
+} op_outcome;
+
 /* A host struct that points at device arrays. The counts include padding, and are all that a launch may read on
  * the host. A padding row holds any valid token, writes to no page, and its outputs mean nothing. */
 typedef struct {
     int n_rows, n_seqs, n_samples;
     int max_seq_rows;       /* No sequence has more rows than this. */
+    int n_replay_rows;      /* At least the sum of the sequences' n_replay. */
     const uint32_t *tokens; /* [n_rows] */
     const int32_t *row_seq; /* [n_rows]: index into seqs; OP_NONE for a padding row. */
     const op_seq *seqs;
     const uint32_t *pages; /* Page lists, end to end. */
     const op_sample *samples;
     const op_bias *biases;
-    uint16_t *seen;     /* [any][n_vocab]. Sampling counts the token it chose, up to OP_SEEN_COUNT. */
-    op_result *results; /* [n_samples] */
+    uint16_t *seen;       /* [any][n_vocab]. `accept` counts the tokens that stand, up to OP_SEEN_COUNT. */
+    op_result *results;   /* [n_samples] */
+    op_outcome *outcomes; /* [n_seqs] */
     void *pool;
 } op_batch;
 
-/* ---- Layers. Their pointers are to FP32 vectors on the device. ---- */
+/* The device arrays through which the MTP head drafts with no help from the host. kernels/drafting.h fills them. */
+typedef struct {
+    uint32_t *next_tokens; /* [n_rows]: the token after each row of the step. The host gives those that it knows. */
+    /* A batch of one row for each of the step's sequences, each [n_seqs]. One that cannot draft is padding. */
+    uint32_t *tokens;
+    int32_t *row_seq;
+    op_seq *seqs;
+    op_sample *samples;
+    op_result *results;
+} op_chain;
+
+/* ---- Layers. Their pointers are to the device. ---- */
 
 typedef struct {
     int index;                    /* Among the attention layers. */
@@ -181,6 +216,7 @@ typedef struct {
     const float *decay;   /* [v_heads]: -exp(A_log) */
     const float *dt_bias; /* [v_heads] */
     const float *norm;    /* [v_dim] */
+    op_act *log;          /* [2 * max_draft_rows, op_gdn_width]: see op_seq. */
 } op_gdn_layer;
 
 /* ---- Back ends ---- */
@@ -240,6 +276,17 @@ typedef struct {
     void (*gather)(op_device *dev, op_act *y, const op_act *x, const op_batch *batch);
     /* Fills batch->results, and leaves the logits as they were.   logits: [n_samples, op_aligned(n_vocab)] */
     void (*sample)(op_device *dev, const float *logits, const op_batch *batch);
+
+    /* Ends a step that sampled: drafting_accept for each of its sequences. chain is NULL without an MTP head. */
+    void (*accept)(op_device *dev, const op_batch *batch, const op_chain *chain);
+    /* After the chain's batch is sampled: drafting_next for each of the step's sequences. */
+    void (*draft_next)(op_device *dev, const op_batch *batch, const op_chain *chain);
+    /* The MTP head's input, with norms as in add_norm: y[r] = [norm(table[tokens[r]]) ; norm(hidden[r])], which is
+     * 2 * hidden wide, and residual[r] = 0. */
+    void (*draft_stem)(op_device *dev, op_act *y, float *residual, const op_matrix *table, const uint32_t *tokens,
+                       const float *token_norm, const op_act *hidden, const float *hidden_norm, int n_rows);
+    /* Only the part of `attention` that stores k and v. May overwrite kv: [n_rows, 2 * kv_heads * head_dim] */
+    void (*store_kv)(op_device *dev, op_act *kv, const op_attention_layer *layer, const op_batch *batch);
 } op_backend;
 
 const op_backend *op_backend_reference(void); /* Plain scalar C: the judge of the others. */

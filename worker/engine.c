@@ -31,7 +31,7 @@ static bool plan_memory(budget *b, const worker_config *config, const model_conf
                         const device *dev, errmsg *err) {
     uint64_t weight_bytes, available = dev->info.memory_bytes;
     if (dev->info.host_memory && !host_memory_available("", &available, err)) return false;
-    return weights_measure(dev, model, files, &weight_bytes, err) &&
+    return weights_measure(dev, model, files, false, &weight_bytes, err) &&
            budget_plan(b, config, model, dev, weight_bytes, available, err);
 }
 
@@ -49,7 +49,7 @@ static bool load(engine *e, const worker_config *config, const model_config *mod
                  const device *dev, errmsg *err) {
     budget b;
     if (!plan_memory(&b, config, model, files, dev, err) || !check_device(config, dev, &b.shape, err)) return false;
-    if (!dev->ops->prepare(dev->handle, &b.shape, err) || !weights_load(&e->weights, dev, model, files, err))
+    if (!dev->ops->prepare(dev->handle, &b.shape, err) || !weights_load(&e->weights, dev, model, files, false, err))
         return false;
     if (!(e->runner = runner_new(dev, &e->weights, &b.shape, &b.sched, err))) return false;
     e->sched = sched_new(&b.sched);

@@ -17,12 +17,13 @@ typedef struct {
     const device *dev;
     const model_config *config;
     const safetensors *files;
-    bool loading;
+    bool loading, mtp;
     weights *w;
     const char *root; /* Of the text model's tensor names. */
     char scope[96];   /* What precedes the names being read. */
     bool *used;       /* For each tensor of the files. */
     VEC(uint16_t) random;
+    const float *inv_freq;
     uint64_t n_bytes;
     errmsg *err;
     bool failed; /* Sticks, so that the walk reads straight through. */
@@ -179,7 +180,7 @@ static void load_layers(loader *l) {
     const model_config *c = l->config;
     float *frequencies = mem_zalloc((size_t)c->attention.rope_dim / 2, sizeof *frequencies);
     model_config_inv_freq(c, frequencies);
-    const float *inv_freq = upload(l, frequencies, c->attention.rope_dim / 2);
+    l->inv_freq = upload(l, frequencies, c->attention.rope_dim / 2);
 
     int n_attention = 0, n_gdn = 0;
     uint64_t reported_ns = clock_ns();
@@ -189,13 +190,37 @@ static void load_layers(loader *l) {
         if (layer->kind == LAYER_GDN)
             layer->gdn.index = n_gdn++;
         else
-            layer->attention = (op_attention_layer){.index = n_attention++, .inv_freq = inv_freq};
+            layer->attention = (op_attention_layer){.index = n_attention++, .inv_freq = l->inv_freq};
         snprintf(l->scope, sizeof l->scope, "%slayers.%d.", l->root, i);
         load_layer(l, layer);
         if (clock_ns() - reported_ns < PROGRESS_SECONDS * SECOND_NS) continue;
         log_info("loaded %d of %d layers", i + 1, c->n_layers);
         reported_ns = clock_ns();
     }
+}
+
+static void load_mtp(loader *l) {
+    const model_config *c = l->config;
+    int kv = c->attention.n_kv_heads * c->attention.head_dim;
+    mtp_weights *m = &l->w->mtp;
+    tensor_digest digest = l->w->digest;
+    snprintf(l->scope, sizeof l->scope, "mtp.");
+    m->token_norm = norm(l, "pre_fc_norm_embedding.weight", c->hidden);
+    m->hidden_norm = norm(l, "pre_fc_norm_hidden.weight", c->hidden);
+    m->final_norm = norm(l, "norm.weight", c->hidden);
+    m->stem = MATRIX(l, OP_MATRIX_PLAIN, 2 * c->hidden, {"fc.weight", c->hidden});
+    snprintf(l->scope, sizeof l->scope, "mtp.layers.0.");
+    m->layer.kind = LAYER_ATTENTION;
+    m->layer.attention = (op_attention_layer){.index = c->n_attention_layers, .inv_freq = l->inv_freq};
+    load_layer(l, &m->layer);
+    m->kv = MATRIX(l, OP_MATRIX_PLAIN, c->hidden, {"self_attn.k_proj.weight", kv}, {"self_attn.v_proj.weight", kv});
+    m->head = l->w->head;
+    l->w->has_mtp = true;
+    l->w->digest = digest;
+}
+
+bool weights_have_mtp(const model_config *config, const safetensors *files) {
+    return files ? safetensors_find(files, "mtp.fc.weight") != NULL : config->n_gdn_layers > 0;
 }
 
 static bool may_go_unread(const loader *l, const char *name) {
@@ -217,6 +242,7 @@ static bool walk(loader *l) {
     load_layers(l);
     l->scope[0] = '\0';
     if (!c->tied_embeddings) l->w->head = MATRIX(l, OP_MATRIX_VOCAB, c->hidden, {"lm_head.weight", c->n_vocab});
+    if (l->mtp) load_mtp(l);
 
     for (size_t i = 0; i < n_tensors && !l->failed; i++)
         if (!l->used[i] && !may_go_unread(l, tensors[i].name))
@@ -226,16 +252,18 @@ static bool walk(loader *l) {
     return !l->failed;
 }
 
-bool weights_measure(const device *dev, const model_config *config, const safetensors *files, uint64_t *n_bytes,
-                     errmsg *err) {
+bool weights_measure(const device *dev, const model_config *config, const safetensors *files, bool mtp,
+                     uint64_t *n_bytes, errmsg *err) {
     weights unused = {0};
-    loader l = {.dev = dev, .config = config, .files = files, .w = &unused, .err = err};
+    loader l = {.dev = dev, .config = config, .files = files, .mtp = mtp, .w = &unused, .err = err};
     bool ok = walk(&l);
     *n_bytes = l.n_bytes;
     return ok;
 }
 
-bool weights_load(weights *w, const device *dev, const model_config *config, const safetensors *files, errmsg *err) {
+bool weights_load(weights *w, const device *dev, const model_config *config, const safetensors *files, bool mtp,
+                  errmsg *err) {
     *w = (weights){0};
-    return walk(&(loader){.dev = dev, .config = config, .files = files, .loading = true, .w = w, .err = err});
+    return walk(
+        &(loader){.dev = dev, .config = config, .files = files, .mtp = mtp, .loading = true, .w = w, .err = err});
 }

@@ -15,17 +15,32 @@ typedef struct {
     const op_matrix *gate_up, *down;
 } layer_weights;
 
+/* The MTP head. It only proposes, so it is no part of the digest, and its matrices may be rougher than the file's. */
+typedef struct {
+    const float *token_norm, *hidden_norm, *final_norm;
+    const op_matrix *stem;
+    layer_weights layer; /* Its KV is one more attention layer of each page. */
+    const op_matrix *kv; /* The layer's k and v projections alone, for rows that draft nothing. */
+    const op_matrix *head;
+} mtp_weights;
+
 typedef struct {
     const op_matrix *embedding, *head; /* The same when they are tied. */
     const float *final_norm;
     int n_layers;
     layer_weights layers[MODEL_MAX_LAYERS];
+    bool has_mtp;
+    mtp_weights mtp;
     tensor_digest digest;
 } weights;
 
-/* In both, `files` is NULL for random weights. */
+/* In all of these, `files` is NULL for random weights. */
+
+/* Goes by the tensors: a checkpoint may declare a head that it lacks. */
+bool weights_have_mtp(const model_config *config, const safetensors *files);
 
 /* Checks that the files hold exactly the tensors that the config calls for, and allocates nothing. */
-bool weights_measure(const device *dev, const model_config *config, const safetensors *files, uint64_t *n_bytes,
-                     errmsg *err);
-bool weights_load(weights *w, const device *dev, const model_config *config, const safetensors *files, errmsg *err);
+bool weights_measure(const device *dev, const model_config *config, const safetensors *files, bool mtp,
+                     uint64_t *n_bytes, errmsg *err);
+bool weights_load(weights *w, const device *dev, const model_config *config, const safetensors *files, bool mtp,
+                  errmsg *err);

@@ -1,0 +1,71 @@
+/* The bookkeeping of a speculative round, for one sequence. It runs on the device, so that verifying, accepting and
+ * drafting need one launch and one read-back. Every back end calls these; they compile as C and as CUDA.
+ *
+ * A draft stands only if it equals the token that the model itself sampled, so no drafter can change the output. */
+#pragma once
+
+#include "kernels/sampling.h"
+
+SAMPLING_FN void drafting_end_chain(const op_chain *chain, int i) {
+    chain->tokens[i] = 0;
+    chain->row_seq[i] = OP_NONE;
+    chain->seqs[i].n_rows = 0;
+    chain->samples[i].row = OP_NONE;
+}
+
+/* The head reruns the last row that stands, with the token sampled there, and draws the token after that with the
+ * very noise that the model will use for it. The sample's row is where `gather` finds the hidden state. */
+SAMPLING_FN void drafting_start_chain(const op_chain *chain, int i, const op_seq *seq, op_sample sample,
+                                      int32_t token) {
+    op_seq *row = &chain->seqs[i];
+    *row = *seq;
+    row->position += sample.row - seq->first_row;
+    row->first_row = i;
+    row->n_rows = 1;
+    row->n_drafts = row->n_replay = 0;
+    sample.position++;
+    sample.n_unseen = sample.n_logprobs = 0;
+    chain->tokens[i] = (uint32_t)token;
+    chain->row_seq[i] = i;
+    chain->samples[i] = sample;
+}
+
+SAMPLING_FN void drafting_accept(const op_batch *b, const op_chain *chain, int i, int n_vocab, uint64_t now_ns) {
+    const op_seq *seq = &b->seqs[i];
+    op_outcome *outcome = &b->outcomes[i];
+    outcome->n_accepted = outcome->n_drafted = 0;
+    outcome->accepted_ns = outcome->drafted_ns = now_ns;
+    if (chain) drafting_end_chain(chain, i);
+    if (!seq->n_rows || seq->first_sample == OP_NONE) return;
+
+    for (int j = 0;; j++) {
+        const op_sample *sample = &b->samples[seq->first_sample + j];
+        int32_t token = b->results[seq->first_sample + j].token;
+        outcome->n_accepted = j;
+        if (token == OP_NONE) return;
+        if (sample->seen != OP_NONE) {
+            uint16_t *seen = &b->seen[(size_t)sample->seen * n_vocab + token];
+            *seen += (*seen & OP_SEEN_COUNT) < OP_SEEN_COUNT;
+        }
+        if (chain) chain->next_tokens[sample->row] = (uint32_t)token;
+        if (j < seq->n_drafts && b->tokens[sample->row + 1] == (uint32_t)token) continue;
+        if (chain) drafting_start_chain(chain, i, seq, *sample, token);
+        return;
+    }
+}
+
+/* Records the draft just sampled, and makes it the chain's next row. */
+SAMPLING_FN void drafting_next(const op_batch *b, const op_chain *chain, int i, uint64_t now_ns) {
+    op_outcome *outcome = &b->outcomes[i];
+    op_seq *row = &chain->seqs[i];
+    int32_t token = row->n_rows ? chain->results[i].token : (int32_t)OP_NONE;
+    outcome->drafted_ns = now_ns;
+    if (token != OP_NONE) {
+        outcome->drafts[outcome->n_drafted] = chain->tokens[i] = (uint32_t)token;
+        outcome->logprobs[outcome->n_drafted++] = chain->results[i].logprob;
+        chain->samples[i].position++;
+        row->position++;
+    }
+    if (token == OP_NONE || row->position >= row->n_positions || outcome->n_drafted == OP_MAX_CHAIN)
+        drafting_end_chain(chain, i);
+}
