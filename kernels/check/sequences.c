@@ -162,7 +162,8 @@ static void launch(run *r) {
     rig_fill(rig, rig->out, CHECK_POISON, op_type_bytes(rig->info.act_type) * r->n_rows * p->y_width);
     float *const *v = rig->vectors;
     if (p->recurrent) {
-        rig->backend->gdn(rig->dev, rig->out, rig->in, &(op_gdn_layer){CHECK_LAYER, v[0], v[1], v[2], v[3]}, batch);
+        rig->backend->gdn(rig->dev, rig->out, rig->in, &(op_gdn_layer){CHECK_LAYER, v[0], v[1], v[2], v[3], NULL},
+                          batch);
     } else {
         op_attention_layer layer = {CHECK_LAYER, p->norms ? v[0] : NULL, p->norms ? v[1] : NULL, v[2]};
         rig->backend->attention(rig->dev, rig->out, rig->in, &layer, batch);
