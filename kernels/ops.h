@@ -11,6 +11,7 @@
 #pragma once
 
 #include "common/error.h"
+#include "common/layout.h"
 
 #include <stddef.h>
 #include <stdint.h>
@@ -30,9 +31,6 @@ typedef struct op_device op_device;
 typedef struct op_matrix op_matrix;
 typedef void op_act; /* Activations: rows of FP32 or BF16, as op_info.act_type says, with no gaps. */
 
-typedef enum { OP_F32, OP_F16, OP_BF16 } op_type;
-static inline size_t op_type_bytes(op_type type) { return type == OP_F32 ? 4 : 2; }
-
 /* ---- Weights ---- */
 
 typedef enum {
@@ -41,15 +39,8 @@ typedef enum {
     OP_MATRIX_VOCAB, /* y = W x: [rows, n] in FP32. Also the only kind that `embed` reads. */
 } op_matrix_kind;
 
-/* Rows of k elements in host memory, at any alignment. The stride lets a rank take a slice of the columns. */
-typedef struct {
-    op_type type;
-    int n_rows;
-    const void *data;
-    size_t stride_bytes;
-} op_part;
-
-/* W [n, k]: the parts stacked in order, then rows of zeros up to n. The parts' types may differ. */
+/* W [n, k]: the parts stacked in order, then rows of zeros up to n. The parts' types and layouts may differ,
+ * in a GLU matrix too, and a part may have any number of rows. k is a multiple of each part's layout_block. */
 typedef struct {
     op_matrix_kind kind;
     int n, k;
@@ -229,6 +220,7 @@ typedef struct {
     bool host_memory;      /* Device memory is the host's, and `alloc` takes none until it is touched. */
     uint64_t memory_bytes; /* Free on the device at `open`; unused if host_memory. */
     bool graphs;           /* `capture` and `replay` exist. */
+    unsigned layouts;      /* Bit 1 << kind for each quantised layout that `matrix_new` takes. It is given no other. */
 } op_info;
 
 typedef struct {

@@ -2,9 +2,9 @@
 #include "worker/weights.h"
 
 #include "common/buf.h"
+#include "common/half.h"
 #include "common/log.h"
 #include "common/util.h"
-#include "kernels/half.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -65,7 +65,7 @@ static op_type type_of(const tensor *t) {
 }
 
 static op_part part_of(const tensor *t, int n_rows, int k) {
-    return (op_part){type_of(t), n_rows, t->data, (size_t)k * op_type_bytes(type_of(t))};
+    return op_plain_part(type_of(t), n_rows, t->data, (size_t)k * op_type_bytes(type_of(t)));
 }
 
 static void done_with(loader *l, const tensor *t) {
@@ -86,7 +86,7 @@ static const op_matrix *matrix(loader *l, op_matrix_kind kind, int k, const name
     if (!l->files && l->loading) fill_random(l, (size_t)desc.n * DUMMY_STEP + k);
     for (int i = 0; i < desc.n_parts && !l->failed; i++) {
         if (!l->files)
-            desc.parts[i] = (op_part){OP_BF16, names[i].n_rows, l->random.at, DUMMY_STEP * sizeof(uint16_t)};
+            desc.parts[i] = op_plain_part(OP_BF16, names[i].n_rows, l->random.at, DUMMY_STEP * sizeof(uint16_t));
         else if ((tensors[i] = find(l, names[i].name, names[i].n_rows, k)))
             desc.parts[i] = part_of(tensors[i], names[i].n_rows, k);
     }

@@ -1,8 +1,8 @@
 #include "kernels/check/rig.h"
 
+#include "common/half.h"
 #include "common/mem.h"
 #include "common/util.h"
-#include "kernels/half.h"
 
 #include <stdlib.h>
 

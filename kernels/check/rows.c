@@ -1,9 +1,9 @@
 /* Checks the operations whose rows have no history: embed, add_norm, matmul and gather. */
 #include "kernels/check/rig.h"
 
+#include "common/half.h"
 #include "common/mem.h"
 #include "common/util.h"
-#include "kernels/half.h"
 
 #include <stdlib.h>
 

@@ -1,8 +1,8 @@
 #include "kernels/cuda/staging.h"
 
+#include "common/half.h"
 #include "common/mem.h"
 #include "common/util.h"
-#include "kernels/half.h"
 #include "kernels/host.h"
 
 #include <pthread.h>

@@ -1,8 +1,8 @@
 /* Causal attention, one query at a time. In a page, a head's keys and values are both [position][head_dim]. */
 #include "kernels/reference/reference.h"
 
+#include "common/half.h"
 #include "common/mem.h"
-#include "kernels/half.h"
 
 #include <stdlib.h>
 

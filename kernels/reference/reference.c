@@ -1,8 +1,9 @@
 /* The reference back end: the device, matrices and norms. It is written to be read, and is never tuned. */
 #include "kernels/reference/reference.h"
 
+#include "common/half.h"
 #include "common/mem.h"
-#include "kernels/half.h"
+#include "common/util.h"
 
 typedef struct {
     op_matrix_kind kind;
@@ -16,6 +17,7 @@ static op_device *open_device(const op_options *options, op_info *info, errmsg *
                       .numerics = "reference 1",
                       .act_type = OP_F32,
                       .kv_type = OP_F16,
+                      .layouts = LAYOUT_ALL,
                       .host_memory = true};
     return mem_zalloc(1, sizeof(host_device));
 }
@@ -40,11 +42,13 @@ static op_matrix *matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg 
     matrix *m = host_alloc(dev, matrix_bytes(dev, desc), err);
     if (!m) return NULL;
     *m = (matrix){desc->kind, desc->n, desc->k};
-    for (int i = 0; i < m->n; i++) {
-        op_type type;
-        const void *row = host_matrix_row(desc, i, &type);
-        for (int j = 0; row && j < m->k; j++) m->w[(size_t)i * m->k + j] = op_load(type, row, j);
-    }
+    float *to = m->w;
+    for (const op_part *part = desc->parts; part < desc->parts + desc->n_parts; part++)
+        for (int i = 0; i < part->n_rows; i += LAYOUT_RUN) {
+            int n_rows = MIN(LAYOUT_RUN, part->n_rows - i);
+            op_part_read(part, (layout_span){i, n_rows, 0, m->k}, to);
+            to += (size_t)n_rows * m->k;
+        }
     return (op_matrix *)m;
 }
 

@@ -1,8 +1,8 @@
 /* Times each CUDA operation at the shape of Qwen3.8-27B, replayed as a graph, beside a plain copy on the same card.
  * tests/gpu/torch_baseline.py reads the table by its names. */
+#include "common/half.h"
 #include "common/mem.h"
 #include "common/util.h"
-#include "kernels/half.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -110,7 +110,7 @@ static void queue_sample(bench *b, int layer) {
 }
 
 static void time_matrix(bench *b, const char *name, op_matrix_kind kind, int n, int k) {
-    op_part half = {OP_BF16, n / 2, b->random, 2 * sizeof *b->random};
+    op_part half = op_plain_part(OP_BF16, n / 2, b->random, 2 * sizeof *b->random);
     for (int i = 0; i < N_LAYERS; i++) {
         op_matrix_desc desc = {kind, n, k, 2, {half, half}};
         b->matrices[i] = i && kind == OP_MATRIX_VOCAB ? b->matrices[0] : b->ops->matrix_new(b->dev, &desc, &err);

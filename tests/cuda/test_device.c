@@ -1,9 +1,9 @@
 /* The host code: weights on their way to the card, row counts, graphs and failures. */
 #include "tests/test.h"
 
+#include "common/half.h"
 #include "common/mem.h"
 #include "common/util.h"
-#include "kernels/half.h"
 
 #include <stdlib.h>
 
@@ -75,7 +75,7 @@ static void *on_host(const void *device, size_t n_bytes) {
 static op_matrix *random_matrix(op_matrix_kind kind, int n, uint64_t seed) {
     rng = seed;
     void *values = random_values(OP_BF16, (size_t)n * HIDDEN);
-    op_part half = {OP_BF16, n / 2, values, sizeof(uint16_t) * HIDDEN}, other = half;
+    op_part half = op_plain_part(OP_BF16, n / 2, values, sizeof(uint16_t) * HIDDEN), other = half;
     other.data = (uint16_t *)values + (size_t)n / 2 * HIDDEN;
     op_matrix *m = cuda->matrix_new(dev, &(op_matrix_desc){kind, n, HIDDEN, 2, {half, other}}, &err);
     free(values);
@@ -90,7 +90,7 @@ TEST(weights_of_any_type_and_stride_arrive_as_bf16) {
     shape.n_vocab = N;
     open_with(&shape);
     op_matrix_desc desc = {
-        OP_MATRIX_VOCAB, N, K, 3, {{OP_F16, 100, NULL, 0}, {OP_BF16, 4001, NULL, 0}, {OP_F32, 100, NULL, 0}}};
+        OP_MATRIX_VOCAB, N, K, 3, {{OP_F16, .n_rows = 100}, {OP_BF16, .n_rows = 4001}, {OP_F32, .n_rows = 100}}};
     for (op_part *p = desc.parts; p < desc.parts + 3; p++) {
         p->data = random_values(p->type, N_VALUES);
         p->stride_bytes = 3 * op_type_bytes(p->type);

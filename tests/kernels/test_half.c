@@ -1,4 +1,4 @@
-#include "kernels/half.h"
+#include "common/half.h"
 #include "tests/test.h"
 
 TEST(known_values_convert) {

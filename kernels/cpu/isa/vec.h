@@ -2,7 +2,7 @@
  * and is the only one that names an instruction set. LANES divides OP_ALIGN. */
 #pragma once
 
-#include "kernels/half.h"
+#include "common/half.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")

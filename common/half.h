@@ -1,10 +1,12 @@
 /* The two 16-bit floating-point formats on the host, one value at a time. Rounding is to nearest even. */
 #pragma once
 
-#include "kernels/ops.h"
-
 #include <math.h>
+#include <stdint.h>
 #include <string.h>
+
+typedef enum { OP_F32, OP_F16, OP_BF16 } op_type;
+static inline size_t op_type_bytes(op_type type) { return type == OP_F32 ? 4 : 2; }
 
 #define F16_MAX 65504.0f
 

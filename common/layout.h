@@ -1,0 +1,110 @@
+/* Where checkpoints and kernels meet: the few layouts that hold every supported file's weights exactly.
+ *
+ * A layout says what numbers a matrix is made of, and not how they are stored. A reader unpacks some rows of its
+ * file into one plain form, layout_rows; a back end packs that as its kernels like. So kernels see no file format,
+ * and no second copy of a matrix is ever made. */
+#pragma once
+
+#include "common/half.h"
+
+#include <stdbool.h>
+
+typedef enum {
+    LAYOUT_PLAIN, /* Not quantised. */
+
+    /* One level: a scale for each group of 32, 64 or 128 columns, of any scale_type. */
+    LAYOUT_INT8,      /* scale * (int8_t)code                                Q8_0 */
+    LAYOUT_INT4,      /* scale * (code - 8)                                  Q4_0, symmetric GPTQ */
+    LAYOUT_INT4_ZERO, /* scale * (code - offset), offset 0..15               AWQ, asymmetric GPTQ */
+    LAYOUT_NL4,       /* scale * layout_nl4[code]; only groups of 32, F16    IQ4_NL */
+    LAYOUT_FP8,       /* scale * e4m3(code), never NaN; only groups of 128, and each aligned run of 128 rows of a part
+                         has the same scales */
+
+    /* Two levels: F16 scales for each 256 columns, and small integers for each group: of 16 in INT6_K, else of 32. */
+    LAYOUT_INT4_K, /* scale * sub_scale * code - min_scale * offset; sub_scale and offset 0..63    Q4_K */
+    LAYOUT_INT5_K, /* The same with codes 0..31                                                    Q5_K */
+    LAYOUT_INT6_K, /* scale * sub_scale * (code - 32); codes 0..63, sub_scale -128..127            Q6_K */
+    LAYOUT_NL4_K,  /* scale * sub_scale * layout_nl4[code]; sub_scale -32..31                      IQ4_XS */
+    LAYOUT_KINDS,
+} layout_kind;
+
+typedef struct {
+    layout_kind kind;
+    int group;
+    op_type scale_type; /* Holds every scale exactly. Scales may be negative or zero. */
+} weight_layout;
+
+enum {
+    LAYOUT_ALL = (1 << LAYOUT_KINDS) - 2, /* The quantised kinds, as a set of bits. */
+    LAYOUT_SUPER_GROUP = 256,
+    LAYOUT_FP8_BLOCK = 128,
+    LAYOUT_RUN = 16, /* Unpacking is fastest for aligned runs of this many rows, or a multiple. */
+};
+
+static const int8_t layout_nl4[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+static inline bool layout_two_level(weight_layout l) { return l.kind >= LAYOUT_INT4_K; }
+static inline bool layout_has_mins(weight_layout l) { return l.kind == LAYOUT_INT4_K || l.kind == LAYOUT_INT5_K; }
+static inline bool layout_has_offsets(weight_layout l) { return l.kind == LAYOUT_INT4_ZERO || layout_has_mins(l); }
+/* The columns that share a floating-point scale. */
+static inline int layout_block(weight_layout l) { return layout_two_level(l) ? (int)LAYOUT_SUPER_GROUP : l.group; }
+static inline bool layout_equal(weight_layout a, weight_layout b) {
+    return a.kind == b.kind && a.group == b.group && a.scale_type == b.scale_type;
+}
+
+weight_layout layout_of(layout_kind kind); /* In its commonest form: GGUF's, or groups of 128 for the others. */
+const char *layout_name(layout_kind kind);
+int layout_code_bits(layout_kind kind); /* Of a quantised kind. */
+
+/* A rectangle of a part: any rows, and columns that are whole blocks. */
+typedef struct {
+    int first_row, n_rows, first_column, n_columns;
+} layout_span;
+
+/* A span, unpacked. Each array is row-major with no gaps. Those that the layout does not use hold nothing. */
+typedef struct {
+    uint8_t *codes;             /* [n_rows][n_columns] */
+    float *scales, *min_scales; /* [n_rows][n_columns / layout_block] */
+    int8_t *sub_scales;         /* [n_rows][n_columns / group] */
+    uint8_t *offsets;           /* [n_rows][n_columns / group] */
+} layout_rows;
+
+layout_rows layout_rows_new(int n_rows, int n_columns); /* Room for a span of that size, in any layout. */
+void layout_rows_free(layout_rows *rows);
+
+static inline float layout_e4m3(uint8_t code) {
+    return f16_to_f32((uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7)) * 256;
+}
+
+/* The weight at i = row * n_columns + column. */
+static inline float layout_value(weight_layout l, const layout_rows *rows, size_t i) {
+    size_t block = i / layout_block(l), group = i / l.group;
+    int code = rows->codes[i];
+    float scale = rows->scales[block] * (float)(layout_two_level(l) ? rows->sub_scales[group] : 1);
+    if (layout_has_mins(l)) return scale * (float)code - rows->min_scales[block] * (float)rows->offsets[group];
+    switch (l.kind) {
+    case LAYOUT_INT8: return scale * (float)(int8_t)code;
+    case LAYOUT_INT4: return scale * (float)(code - 8);
+    case LAYOUT_INT4_ZERO: return scale * (float)(code - rows->offsets[group]);
+    case LAYOUT_INT6_K: return scale * (float)(code - 32);
+    case LAYOUT_FP8: return scale * layout_e4m3((uint8_t)code);
+    default: return scale * (float)layout_nl4[code];
+    }
+}
+
+/* Some rows of a matrix, in host memory.
+ *
+ * Plain: rows of `type`, stride_bytes apart, at any alignment. Quantised: `type` means nothing, and `data` and
+ * stride_bytes are for `unpack` alone. Any number of threads may call it at once, and it cannot fail. */
+typedef struct op_part op_part;
+struct op_part {
+    op_type type;
+    int n_rows;
+    const void *data;
+    size_t stride_bytes;
+    weight_layout layout;
+    void (*unpack)(const op_part *part, layout_span span, const layout_rows *out);
+};
+
+op_part op_plain_part(op_type type, int n_rows, const void *data, size_t stride_bytes);
+void op_part_read(const op_part *part, layout_span span, float *values); /* Any layout. values: [n_rows][n_columns] */
