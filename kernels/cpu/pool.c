@@ -29,7 +29,8 @@ static unsigned flush_subnormals(void) { return 0; }
 #endif
 
 enum { CACHE_LINE = 64, SPINS_PER_CLOCK = 32 };
-#define SLEEP_AFTER_NS MS_NS
+/* A longer spin only keeps a core from the preempted thread that is being waited for. */
+#define SLEEP_AFTER_NS (MS_NS / 5)
 
 /* A counter that threads wait on. */
 typedef struct {

@@ -1,5 +1,5 @@
-/* Threads that share the tasks of one job at a time. They spin between jobs, and sleep once none has come for a
- * millisecond. One thread uses a pool, and works as its thread 0. */
+/* Threads that share the tasks of one job at a time. They spin between jobs, and sleep once none has come for
+ * 0.2 ms. One thread uses a pool, and works as its thread 0. */
 #pragma once
 
 #include "common/error.h"

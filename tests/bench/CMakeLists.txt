@@ -5,6 +5,7 @@ function(ballast_bench name)
 endfunction()
 
 ballast_bench(chat chat)
+ballast_bench(cpu kernels_cpu)
 ballast_bench(step harness)
 ballast_bench(tokenizer text)
 if(TARGET ballast-cuda)

@@ -6,6 +6,10 @@
 #include "tests/test.h"
 
 #include <string.h>
+#include <xxhash.h>
+
+/* Portable code with AVX-512's vectors and tiles, which tests those shapes on any processor. */
+extern const op_backend cpu_backend_wide;
 
 static void assert_conforms(const op_backend *backend, int n_threads, op_shape shape, op_check_config config) {
     errmsg err;
@@ -31,8 +35,36 @@ static void assert_awkward_shapes_conform(const op_backend *backend) {
 }
 
 TEST(portable_conforms) { assert_awkward_shapes_conform(cpu_backend_for(CPU_PORTABLE)); }
+TEST(sixteen_lanes_conform) { assert_awkward_shapes_conform(&cpu_backend_wide); }
 TEST(avx2_conforms) { assert_awkward_shapes_conform(cpu_backend_for(CPU_AVX2)); }
 TEST(avx512_conforms) { assert_awkward_shapes_conform(cpu_backend_for(CPU_AVX512)); }
+
+TEST(work_beyond_the_scratch_runs_in_passes) {
+    op_shape shape = test_shape(8208, 16, 16, (op_attention_shape){50, 1, 16, 4, false}, (op_gdn_shape){0});
+    assert_conforms(op_backend_cpu(), 2, shape, (op_check_config){.only = "matmul"});
+    assert_conforms(op_backend_cpu(), 64, shape, (op_check_config){.only = "attention", .max_positions = 800});
+}
+
+static uint64_t outputs_hash;
+
+static void download_and_hash(op_device *dev, void *to, const void *from, size_t n_bytes) {
+    op_backend_cpu()->download(dev, to, from, n_bytes);
+    outputs_hash = XXH3_64bits_withSeed(to, n_bytes, outputs_hash);
+}
+
+static uint64_t hash_outputs(int n_threads) {
+    op_backend hashing = *op_backend_cpu();
+    hashing.download = download_and_hash;
+    outputs_hash = 0;
+    assert_conforms(&hashing, n_threads, tiny_hybrid_shape(), (op_check_config){0});
+    return outputs_hash;
+}
+
+TEST(the_thread_count_changes_no_bit) {
+    uint64_t alone = hash_outputs(1);
+    assert_int_equal(hash_outputs(2), alone);
+    assert_int_equal(hash_outputs(7), alone);
+}
 
 TEST(sampling_agrees_over_many_seeds) {
     for (int seed = 0; seed < 40; seed++) {
@@ -53,8 +85,11 @@ TEST(an_unfit_head_is_refused_by_name) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(portable_conforms),
+        cmocka_unit_test(sixteen_lanes_conform),
         cmocka_unit_test(avx2_conforms),
         cmocka_unit_test(avx512_conforms),
+        cmocka_unit_test(work_beyond_the_scratch_runs_in_passes),
+        cmocka_unit_test(the_thread_count_changes_no_bit),
         cmocka_unit_test(sampling_agrees_over_many_seeds),
         cmocka_unit_test(an_unfit_head_is_refused_by_name),
     };

@@ -101,8 +101,8 @@ typedef struct {
 
 INLINE vec strip_total(const strip_sum *sum, int j) { return sum->chains[0][j] + sum->chains[1][j]; }
 
-INLINE void strip_add(strip_sum *sum, int parity, int j, vec cell, float factor) {
-    sum->chains[parity][j] = vec_fma(cell, vec_splat(factor), sum->chains[parity][j]);
+INLINE void strip_add(strip_sum *sum, int parity, int j, vec cell, vec factor) {
+    sum->chains[parity][j] = vec_fma(cell, factor, sum->chains[parity][j]);
 }
 
 /* One row: delta = beta (v - alpha S'k); S = alpha S + k delta'; v = S'q. `recalled` is S'k, and the same pass makes
@@ -118,10 +118,10 @@ INLINE void step_strip(float *to, const float *from, int k_dim, const float *q, 
     for (size_t pair = 0; pair < (size_t)k_dim; pair += 2) {
         UNROLLED for (int parity = 0; parity < 2; parity++) {
             size_t i = pair + parity;
-            float k_i = k[i], q_i = q[i], next_k_i = next_k ? next_k[i] : 0;
+            vec k_i = vec_splat(k[i]), q_i = vec_splat(q[i]), next_k_i = vec_splat(next_k ? next_k[i] : 0);
             if (!next_k) prefetch(from + (k_dim + i) * STRIP);
             UNROLLED for (int j = 0; j < STRIP_VECS; j++) {
-                vec cell = vec_fma(vec_splat(k_i), delta[j], vec_load(from + i * STRIP + j * LANES) * alpha);
+                vec cell = vec_fma(k_i, delta[j], vec_load(from + i * STRIP + j * LANES) * alpha);
                 vec_store(to + i * STRIP + j * LANES, cell);
                 strip_add(&out, parity, j, cell, q_i);
                 if (next_k) strip_add(recalled, parity, j, cell, next_k_i);
@@ -140,8 +140,8 @@ static void run_strip(const gdn_task *t, float *to, const float *from, float *v,
     const float *q = t->qkv;
     strip_sum recalled = {0};
     for (size_t i = 0; i < (size_t)k_dim; i += 2)
-        UNROLLED for (int parity = 0; parity < 2; parity++) UNROLLED for (int j = 0; j < STRIP_VECS; j++)
-            strip_add(&recalled, parity, j, vec_load(from + (i + parity) * STRIP + j * LANES), q[k_dim + i + parity]);
+        UNROLLED for (int parity = 0; parity < 2; parity++) UNROLLED for (int j = 0; j < STRIP_VECS; j++) strip_add(
+            &recalled, parity, j, vec_load(from + (i + parity) * STRIP + j * LANES), vec_splat(q[k_dim + i + parity]));
     for (int row = 0; row < last; row++, q += width, v += width, from = to)
         step_strip(to, from, k_dim, q, q + width + k_dim, v, gate->alpha[row], gate->beta[row], &recalled);
     step_strip(to, from, k_dim, q, NULL, v, gate->alpha[last], gate->beta[last], &recalled);

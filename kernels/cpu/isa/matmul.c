@@ -3,7 +3,10 @@
  * Order of addition: each output is one FP32 chain of multiply-adds over k, first to last, for any number of rows.
  *
  * A group of panels stays in the second-level cache while tiles of rows pass over it, and meanwhile the next group
- * is prefetched at an even pace. Memory and multipliers thus work at the same time, whichever is the limit. */
+ * is prefetched at an even pace. Memory and multipliers thus work at the same time, whichever is the limit.
+ *
+ * One or two rows are bound by memory, which a core reads about a third faster as several distant streams than as
+ * one. They take several panels at once, which also gives them enough chains to keep the multipliers busy. */
 #include "kernels/cpu/isa/device.h"
 #include "kernels/cpu/isa/matrix.h"
 
@@ -11,6 +14,8 @@ enum {
     RUN = OP_ALIGN,          /* A tile's activations are packed as [k / RUN][height][RUN]. */
     GROUP_BYTES = 128 << 10, /* Of weights, when there are many rows. */
     TILES_PER_TASK = 16,
+    MAX_STREAMS = 4,
+    STREAM_LEAD_BYTES = 1024,
 };
 
 typedef struct {
@@ -27,39 +32,71 @@ typedef struct {
     size_t pace;
 } lookahead;
 
-INLINE void multiply_tile(op_type type, int height, const matrix *m, int panel, const float *x, float *y,
-                          lookahead ahead) {
+INLINE void store_outputs(tile *t, int height, const matrix *m, int panel, float *y) {
+    if (m->kind == OP_MATRIX_GLU) {
+        UNROLLED for (int r = 0; r < height; r++) t->left[r] = vec_silu(t->left[r]) * t->right[r];
+    }
+    int column = panel * panel_outputs(m);
+    tile_store(t, height, y + column, m->width, m->kind != OP_MATRIX_GLU && column + LANES < m->width);
+}
+
+/* The same rows times n_streams panels. One stream prefetches as `ahead` says, and two prefetch for themselves. Four
+ * run fastest on the processor's own prefetching. */
+INLINE void multiply_tiles(op_type type, int height, int n_streams, const matrix *m, const int *panels, const float *x,
+                           float *y, lookahead ahead) {
     const int step_bytes = TILE_COLUMNS * (int)op_type_bytes(type), burst = MAX(CACHE_LINE / step_bytes, 1);
-    const char *w = m->panels + panel * m->panel_bytes, *end = w + m->panel_bytes;
-    tile t;
-    tile_clear(&t, height);
-    for (; w < end; x += (height - 1) * RUN) {
+    const char *w[MAX_STREAMS];
+    tile tiles[MAX_STREAMS];
+    UNROLLED for (int s = 0; s < n_streams; s++) {
+        w[s] = m->panels + panels[s] * m->panel_bytes;
+        tile_clear(&tiles[s], height);
+    }
+    for (size_t at = 0, end = m->panel_bytes; at < end; x += (height - 1) * RUN) {
         for (const float *run_end = x + RUN; x < run_end;) {
-            UNROLLED for (int i = 0; i < burst * step_bytes; i += CACHE_LINE, ahead.next += ahead.pace)
-                prefetch(ahead.next);
-            UNROLLED for (int i = 0; i < burst; i++, x++, w += step_bytes) {
-                vec left, right;
-                step_load(type, w, &left, &right);
-                tile_add(&t, height, x, RUN, left, right);
+            UNROLLED for (int i = 0; i < burst * step_bytes; i += CACHE_LINE, ahead.next += ahead.pace) {
+                if (n_streams == 1) prefetch(ahead.next);
+                UNROLLED for (int s = 0; n_streams == 2 && s < n_streams; s++)
+                    prefetch(w[s] + at + i + STREAM_LEAD_BYTES);
+            }
+            UNROLLED for (int i = 0; i < burst; i++, x++, at += step_bytes) {
+                UNROLLED for (int s = 0; s < n_streams; s++) {
+                    vec left, right;
+                    step_load(type, w[s] + at, &left, &right);
+                    tile_add(&tiles[s], height, x, RUN, left, right);
+                }
             }
         }
     }
-    if (m->kind == OP_MATRIX_GLU) {
-        UNROLLED for (int r = 0; r < height; r++) t.left[r] = vec_silu(t.left[r]) * t.right[r];
+    UNROLLED for (int s = 0; s < n_streams; s++) store_outputs(&tiles[s], height, m, panels[s], y);
+}
+
+INLINE void multiply_any_type(int height, int n_streams, const matrix *m, const int *panels, const float *x, float *y,
+                              lookahead ahead) {
+    switch (m->type) {
+    case OP_BF16: multiply_tiles(OP_BF16, height, n_streams, m, panels, x, y, ahead); break;
+    case OP_F16: multiply_tiles(OP_F16, height, n_streams, m, panels, x, y, ahead); break;
+    case OP_F32: multiply_tiles(OP_F32, height, n_streams, m, panels, x, y, ahead); break;
     }
-    int column = panel * panel_outputs(m);
-    tile_store(&t, height, y + column, m->width, m->kind != OP_MATRIX_GLU && column + LANES < m->width);
 }
 
 static void multiply(int height, const matrix *m, int panel, const float *x, float *y, lookahead ahead) {
-#define MULTIPLY(constant)                                                                                             \
-    if (m->type == OP_BF16)                                                                                            \
-        multiply_tile(OP_BF16, constant, m, panel, x, y, ahead);                                                       \
-    else if (m->type == OP_F16)                                                                                        \
-        multiply_tile(OP_F16, constant, m, panel, x, y, ahead);                                                        \
-    else                                                                                                               \
-        multiply_tile(OP_F32, constant, m, panel, x, y, ahead)
+#define MULTIPLY(constant) multiply_any_type(constant, 1, m, &panel, x, y, ahead)
     FOR_TILE_HEIGHT(height, MULTIPLY)
+}
+
+static int count_stream_tasks(const matmul_job *job) { return DIV_UP(job->m->n_panels, MAX_STREAMS / job->n_rows); }
+
+/* One or two rows. Each stream runs through its own part of the matrix, from one task to the next. */
+static void multiply_streams(const void *context, int task, int thread) {
+    (void)thread;
+    const matmul_job *job = context;
+    int panels[MAX_STREAMS];
+    for (int s = 0, panel = task; s < MAX_STREAMS; s++, panel += count_stream_tasks(job))
+        panels[s] = panel < job->m->n_panels ? panel : task;
+    if (job->n_rows == 1)
+        multiply_any_type(1, MAX_STREAMS, job->m, panels, job->packed, job->y, (lookahead){0});
+    else
+        multiply_any_type(2, MAX_STREAMS / 2, job->m, panels, job->packed, job->y, (lookahead){0});
 }
 
 static int tile_start(const matmul_job *job, int i) { return part_start(i, job->n_rows, job->n_tiles); }
@@ -101,7 +138,10 @@ static void multiply_rows(const cpu_device *cpu, const matrix *m, const float *x
         job.packed = (float *)cpu->scratch;
         pool_run(cpu->pool, pack_tile, &job, job.n_tiles);
     }
-    pool_run(cpu->pool, multiply_group, &job, DIV_UP(m->n_panels, job.group_panels) * job.tasks_per_group);
+    if (n_rows <= 2 && count_stream_tasks(&job) >= cpu->n_threads)
+        pool_run(cpu->pool, multiply_streams, &job, count_stream_tasks(&job));
+    else
+        pool_run(cpu->pool, multiply_group, &job, DIV_UP(m->n_panels, job.group_panels) * job.tasks_per_group);
 }
 
 void cpu_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
