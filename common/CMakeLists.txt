@@ -1,2 +1,2 @@
-add_library(common STATIC buf.c error.c file.c layout.c log.c mem.c options.c)
+add_library(common STATIC buf.c error.c file.c layout.c log.c mem.c options.c random_part.c)
 target_link_libraries(common PUBLIC Threads::Threads m)

@@ -18,6 +18,10 @@ static const struct {
 
 static op_shape shrink(op_shape shape, const op_check_config *config) {
     shape.intermediate = MIN(shape.intermediate, MOST_INTERMEDIATE);
+    if (config->layouts) {
+        shape.hidden = ROUND_UP(shape.hidden, config->layouts >> LAYOUT_INT4_K ? LAYOUT_SUPER_GROUP : LAYOUT_FP8_BLOCK);
+        shape.intermediate = MAX(shape.intermediate, CHECK_LAYOUT_COLUMNS);
+    }
     shape.n_vocab = MIN(shape.n_vocab, MOST_VOCAB);
     shape.max_rows = MIN(shape.max_rows, MOST_ROWS);
     shape.max_seqs = MIN(shape.max_seqs, 2 * CHECK_SEQS);
@@ -43,7 +47,7 @@ static bool run_operations(checker *c, const op_check_config *config, errmsg *er
 
 bool op_check(const op_backend *backend, const op_options *options, const op_shape *shape,
               const op_check_config *config, errmsg *err) {
-    checker c = {.shape = shrink(*shape, config)};
+    checker c = {.shape = shrink(*shape, config), .layouts = config->layouts};
     bool passed = rig_open(&c.subject, backend, options, &c.shape, err) &&
                   rig_open(&c.reference, op_backend_reference(), options, &c.shape, err) &&
                   run_operations(&c, config, err);

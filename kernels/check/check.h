@@ -14,6 +14,9 @@ typedef struct {
     const char *only;
     /* The length of the longest sequence; 0 for the default, which crosses position 512. */
     int max_positions;
+    /* Bit 1 << kind for each quantised layout that "embed" and "matmul" also cover: alone, with several groups and
+     * scale types, and fused with plain parts and with the next layout of the set. Widths are raised to suit. */
+    unsigned layouts;
 } op_check_config;
 
 /* Opens a device of its own and closes it again. The shape gives the head sizes and counts, which are kept. Its

@@ -9,6 +9,7 @@ enum {
     CHECK_LAYER = 1,                      /* The layer that runs. The one before it must stay untouched. */
     CHECK_STATE_SLOTS = OP_MAX_SAVES + 1, /* For each sequence. */
     CHECK_VECTORS = 4,                    /* Of one layer. */
+    CHECK_LAYOUT_COLUMNS = 864,           /* An odd number of blocks of 32, of 64 and of 256. */
     CHECK_POISON = 0xff,                  /* Bytes that are NaN in every type. */
 };
 
@@ -27,6 +28,7 @@ typedef struct {
 typedef struct {
     rig subject, reference;
     op_shape shape;
+    unsigned layouts;
     uint64_t rng;
 } checker;
 

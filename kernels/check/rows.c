@@ -3,6 +3,7 @@
 
 #include "common/half.h"
 #include "common/mem.h"
+#include "common/random_part.h"
 #include "common/util.h"
 
 #include <stdlib.h>
@@ -71,15 +72,35 @@ static void *fill_part(checker *c, op_part *part, int k) {
 
 static bool compare_with_matrix(checker *c, row_case *test, op_matrix_desc desc, errmsg *err) {
     void *memory[COUNT_OF(desc.parts)] = {0};
-    for (int i = 0; i < desc.n_parts; i++) memory[i] = fill_part(c, &desc.parts[i], desc.k);
+    for (int i = 0; i < desc.n_parts; i++)
+        if (desc.parts[i].layout.kind == LAYOUT_PLAIN) memory[i] = fill_part(c, &desc.parts[i], desc.k);
     test->desc = &desc;
     bool ok = (test->subject_matrix = c->subject.backend->matrix_new(c->subject.dev, &desc, err)) &&
               (test->reference_matrix = c->reference.backend->matrix_new(c->reference.dev, &desc, err));
     for (int i = 0; i < desc.n_parts; i++) free(memory[i]);
     static const char *const kinds[] = {"plain", "GLU", "vocabulary"};
-    ok = (ok && compare_rows(c, test, err)) || err_prefix(err, "%s matrix [%d, %d]", kinds[desc.kind], desc.n, desc.k);
+    ok = (ok && compare_rows(c, test, err)) ||
+         err_prefix(err, "%s matrix [%d, %d] of %s to %s", kinds[desc.kind], desc.n, desc.k,
+                    layout_name(desc.parts[0].layout.kind), layout_name(desc.parts[desc.n_parts - 1].layout.kind));
     test->desc = NULL;
     return ok;
+}
+
+/* The next of the chosen layouts, going round; LAYOUT_PLAIN if there are none. */
+static layout_kind layout_after(const checker *c, layout_kind kind) {
+    for (int i = 1; i <= LAYOUT_KINDS; i++)
+        if (c->layouts >> (kind + i) % LAYOUT_KINDS & 1) return (kind + i) % LAYOUT_KINDS;
+    return LAYOUT_PLAIN;
+}
+
+/* The layouts that admit several groups and scale types differ by variant. */
+static op_part quantised_part(checker *c, layout_kind kind, int variant, int n_rows) {
+    static const int groups[] = {32, 128, 64, 128};
+    static const op_type scale_types[] = {OP_F16, OP_F16, OP_F32, OP_BF16};
+    weight_layout layout = layout_of(kind);
+    if (kind <= LAYOUT_INT4_ZERO) layout = (weight_layout){kind, groups[variant], scale_types[variant]};
+    if (kind == LAYOUT_FP8 && variant % 2) layout.scale_type = OP_BF16;
+    return random_part(layout, n_rows, (uint32_t)rng_next(&c->rng));
 }
 
 static op_matrix_desc vocab_matrix(const op_shape *shape, op_type type) {
@@ -98,11 +119,16 @@ static void run_embed(rig *r, const row_case *test, int first, int n_rows, float
 bool check_embed(checker *c, errmsg *err) {
     uint32_t *tokens = mem_zalloc(c->shape.max_rows, sizeof *tokens);
     row_case test = {.run = run_embed, .width = c->shape.hidden, .tokens = tokens};
+    op_matrix_desc desc = vocab_matrix(&c->shape, OP_F32);
+    int n_tokens = desc.parts[0].n_rows;
+    for (int r = 0; r < c->shape.max_rows; r++) tokens[r] = r ? (int)rng_below(&c->rng, n_tokens) : n_tokens - 1;
     bool ok = true;
-    for (op_type type = OP_F32; ok && type <= OP_BF16; type++) {
-        op_matrix_desc desc = vocab_matrix(&c->shape, type);
-        for (int r = 0; r < c->shape.max_rows; r++) tokens[r] = rng_below(&c->rng, desc.parts[0].n_rows);
-        tokens[0] = desc.parts[0].n_rows - 1;
+    for (op_type type = OP_F32; ok && type <= OP_BF16; type++)
+        ok = compare_with_matrix(c, &test, vocab_matrix(&c->shape, type), err);
+    test.tolerance = check_tolerance(c, 1e-6f, 8e-3f);
+    for (layout_kind kind = 0; ok && kind < LAYOUT_KINDS; kind++) {
+        if (!(c->layouts >> kind & 1)) continue;
+        desc.parts[0] = quantised_part(c, kind, kind % 2 ? 0 : 3, n_tokens);
         ok = compare_with_matrix(c, &test, desc, err);
     }
     free(tokens);
@@ -115,6 +141,56 @@ static void run_matmul(rig *r, const row_case *test, int first, int n_rows, floa
     rig_fill(r, r->out, CHECK_POISON, op_type_bytes(y_type) * n_rows * test->width);
     r->backend->matmul(r->dev, r->out, r->in, test->matrix, n_rows);
     rig_get_floats(r, y, r->out, y_type, (size_t)n_rows * test->width);
+}
+
+/* Runs of columns differ in size, which shows a scale applied to the wrong run. Every fourth row has one element,
+ * which shows single weights whatever the rounding of activations, and the last row has none. */
+static float *uneven_rows(checker *c, int k) {
+    int n_rows = c->shape.max_rows;
+    float *x = check_random(c, c->subject.info.act_type, (size_t)n_rows * k, 0, 1);
+    for (int r = 0; r < n_rows; r++) {
+        int only = r && r == n_rows - 1 ? k : r % 4 == 3 ? (int)rng_below(&c->rng, k) : OP_NONE;
+        for (int i = 0; i < k; i++)
+            x[(size_t)r * k + i] *= only != OP_NONE ? i == only : (r + i / 32) % 3 && (r + i / 256) % 3 ? 1 : 0.5f;
+    }
+    return x;
+}
+
+/* The tolerance admits activations in 8 bits, and weights and activations in BF16. */
+static bool check_layout_matmul(checker *c, layout_kind kind, errmsg *err) {
+    const op_shape *s = &c->shape;
+    layout_kind other = layout_after(c, kind);
+    op_matrix_desc matrices[] = {
+        {OP_MATRIX_PLAIN, 144, s->intermediate, 1, {quantised_part(c, kind, 0, 144)}},
+        {OP_MATRIX_GLU, 96, s->hidden, 2, {quantised_part(c, kind, 1, 48), quantised_part(c, kind, 1, 48)}},
+        {OP_MATRIX_GLU, 32, s->hidden, 2, {quantised_part(c, kind, 3, 16), quantised_part(c, other, 0, 16)}},
+        {OP_MATRIX_PLAIN,
+         112,
+         s->intermediate,
+         4,
+         {quantised_part(c, kind, 2, 48),
+          quantised_part(c, other, 2, 38),
+          {.type = OP_F32, .n_rows = 6},
+          quantised_part(c, kind, 2, 6)}},
+        {OP_MATRIX_PLAIN,
+         64,
+         s->hidden,
+         3,
+         {quantised_part(c, kind, 1, 48), {.type = OP_BF16, .n_rows = 6}, {.type = OP_BF16, .n_rows = 6}}},
+        {OP_MATRIX_VOCAB, 48, s->hidden, 1, {quantised_part(c, kind, 3, 43)}},
+    };
+    bool ok = true;
+    for (op_matrix_desc *desc = matrices; ok && desc < matrices + COUNT_OF(matrices); desc++) {
+        for (const op_part *part = desc->parts; part < desc->parts + desc->n_parts; part++)
+            if (part->layout.kind != LAYOUT_PLAIN) desc->k -= desc->k % layout_block(part->layout);
+        float *x = uneven_rows(c, desc->k);
+        bool glu = desc->kind == OP_MATRIX_GLU;
+        row_case test = {
+            .run = run_matmul, .width = glu ? desc->n / 2 : desc->n, .tolerance = glu ? 8e-2f : 4e-2f, .x = x};
+        ok = compare_with_matrix(c, &test, *desc, err);
+        free(x);
+    }
+    return ok;
 }
 
 bool check_matmul(checker *c, errmsg *err) {
@@ -141,6 +217,8 @@ bool check_matmul(checker *c, errmsg *err) {
         ok = compare_with_matrix(c, &test, *desc, err);
         free(x);
     }
+    for (layout_kind kind = 0; ok && kind < LAYOUT_KINDS; kind++)
+        if (c->layouts >> kind & 1) ok = check_layout_matmul(c, kind, err);
     return ok;
 }
 

@@ -9,7 +9,8 @@
 
 static bool run_check(const op_backend *backend, const char *only, errmsg *err) {
     op_shape shape = tiny_hybrid_shape();
-    return op_check(backend, &(op_options){0}, &shape, &(op_check_config){1, only, 100}, err);
+    return op_check(backend, &(op_options){0}, &shape,
+                    &(op_check_config){.seed = 1, .only = only, .max_positions = 100}, err);
 }
 
 static void assert_caught(const op_backend *backend, const char *operation, const char *words) {
@@ -81,8 +82,28 @@ TEST(planted_faults_are_caught) {
     ASSERT_CAUGHT(wait, wait_on_a_lost_device, "embed", "the device is lost");
 }
 
+static op_matrix *matrix_that_misreads_a_layout(op_device *dev, const op_matrix_desc *desc, errmsg *err) {
+    op_matrix_desc misread = *desc;
+    if (desc->n_parts == 4 && desc->parts[3].layout.kind == LAYOUT_INT4_ZERO)
+        misread.parts[3].layout.kind = LAYOUT_INT4;
+    return op_backend_reference()->matrix_new(dev, &misread, err);
+}
+
+TEST(a_fault_in_a_narrow_quantised_part_is_caught) {
+    op_shape shape = tiny_hybrid_shape();
+    shape.max_rows = 9;
+    op_check_config config = {.only = "matmul", .layouts = LAYOUT_ALL};
+    op_backend backend = *op_backend_reference();
+    errmsg err;
+    if (!op_check(&backend, &(op_options){0}, &shape, &config, &err)) fail_msg("%s", err.text);
+    backend.matrix_new = matrix_that_misreads_a_layout;
+    assert_false(op_check(&backend, &(op_options){0}, &shape, &config, &err));
+    assert_non_null(strstr(err.text, "int4_zero"));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(the_reference_passes),
-                                       cmocka_unit_test(planted_faults_are_caught)};
+                                       cmocka_unit_test(planted_faults_are_caught),
+                                       cmocka_unit_test(a_fault_in_a_narrow_quantised_part_is_caught)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

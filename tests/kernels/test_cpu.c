@@ -31,7 +31,8 @@ static void assert_awkward_shapes_conform(const op_backend *backend) {
         {test_shape(64, 32, 300, (op_attention_shape){50, 1, 16, 4, false}, (op_gdn_shape){0}), 270},
     };
     for (int i = 0; i < (int)COUNT_OF(cases); i++)
-        assert_conforms(backend, 1 + (i + 1) % 3, cases[i].shape, (op_check_config){i, NULL, cases[i].max_positions});
+        assert_conforms(backend, 1 + (i + 1) % 3, cases[i].shape,
+                        (op_check_config){.seed = i, .max_positions = cases[i].max_positions});
 }
 
 TEST(portable_conforms) { assert_awkward_shapes_conform(cpu_backend_for(CPU_PORTABLE)); }
