@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/half.h"
+#include "kernels/ops.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
