@@ -68,6 +68,7 @@ typedef struct {
 
 typedef struct {
     int k_heads, v_heads, k_dim, v_dim; /* All zero in a model with no such layer. */
+    bool tiled;                         /* The value heads are in GGUF's order: see op_key_head. */
 } op_gdn_shape;
 
 typedef struct {
@@ -89,6 +90,11 @@ static inline size_t op_kv_layer_bytes(const op_attention_shape *a) {
     return (size_t)2 * OP_PAGE_TOKENS * a->n_kv_heads * a->head_dim * sizeof(uint16_t);
 }
 static inline int op_conv_channels(const op_gdn_shape *g) { return 2 * g->k_heads * g->k_dim + g->v_heads * g->v_dim; }
+/* The key head that a value head uses (a macro, for device code), and the i-th value head of a key head. */
+#define op_key_head(g, head) ((g)->tiled ? (head) % (g)->k_heads : (head) / ((g)->v_heads / (g)->k_heads))
+static inline int op_value_head(const op_gdn_shape *g, int key_head, int i) {
+    return g->tiled ? i * g->k_heads + key_head : key_head * (g->v_heads / g->k_heads) + i;
+}
 static inline int op_gdn_width(const op_gdn_shape *g) {
     return op_aligned(op_conv_channels(g) + g->v_heads * g->v_dim + 2 * g->v_heads);
 }
@@ -199,6 +205,7 @@ typedef struct {
     int index;                    /* Among the attention layers. */
     const float *q_norm, *k_norm; /* [head_dim]; both NULL in a model without them. */
     const float *inv_freq;        /* [rope_dim / 2]. The angle is (float)position * inv_freq[i], rounded to FP32. */
+    float rope_boost;             /* Its cosine and sine are multiplied by 1 + this: YaRN's attention factor. */
 } op_attention_layer;
 
 typedef struct {
@@ -261,8 +268,8 @@ typedef struct {
      * multiplies by sigmoid(gate). May overwrite qkv.
      * qkv: [n_rows, op_attention_width]: each head's query (and gate), then k, then v.  y: [n_rows, heads * dim] */
     void (*attention)(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer, const op_batch *batch);
-    /* Convolution, L2 norms, the delta rule in its recurrent form, and the gated norm. Value head j uses key head
-     * j / (v_heads / k_heads).   x: [n_rows, op_gdn_width]: q, k, v, z, b, a.   y: [n_rows, v_heads * v_dim] */
+    /* Convolution, L2 norms, the delta rule in its recurrent form, and the gated norm.
+     * x: [n_rows, op_gdn_width]: q, k, v, z, b, a.   y: [n_rows, v_heads * v_dim] */
     void (*gdn)(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch);
     /* y[i] = x[samples[i].row], `hidden` wide; zeros for a padding entry. */
     void (*gather)(op_device *dev, op_act *y, const op_act *x, const op_batch *batch);

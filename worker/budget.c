@@ -25,7 +25,7 @@ static void plan_shapes(budget *b, const worker_config *o, const model_config *m
         .n_vocab = m->n_vocab,
         .eps = m->eps,
         .attention = {a->n_heads, a->n_kv_heads, a->head_dim, a->rope_dim, a->gated},
-        .gdn = {m->gdn.k_heads, m->gdn.v_heads, m->gdn.k_dim, m->gdn.v_dim},
+        .gdn = {m->gdn.k_heads, m->gdn.v_heads, m->gdn.k_dim, m->gdn.v_dim, m->gdn.tiled},
         .max_rows = o->max_rows ? o->max_rows : MAX(defaults->max_rows, o->max_seqs),
         .max_positions = o->max_model_len ? o->max_model_len : m->max_positions,
     };

@@ -15,9 +15,7 @@ static uint64_t fingerprint(const card *c, const model_config *m, const device *
                dev->info.kv_type, w->digest.low, w->digest.high);
     buf_printf(&text, "%s|%a|%d|%d|%d|%d|%d|%d|%d|%d|", m->architecture, m->eps, m->hidden, m->intermediate,
                m->n_layers, m->n_vocab, a->n_heads, a->head_dim, m->gdn.k_heads, m->tied_embeddings);
-    float inv_freq[MODEL_MAX_HEAD_DIM / 2];
-    model_config_inv_freq(m, inv_freq);
-    buf_add(&text, inv_freq, a->rope_dim / 2 * sizeof *inv_freq);
+    buf_add(&text, &m->rope, sizeof m->rope);
     buf_add(&text, m->eos, m->n_eos * sizeof *m->eos);
     buf_add(&text, &m->sampling, sizeof m->sampling);
 

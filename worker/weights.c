@@ -23,7 +23,7 @@ typedef struct {
     char scope[96];   /* What precedes the names being read. */
     bool *used;       /* For each tensor of the files. */
     VEC(uint16_t) random;
-    const float *inv_freq;
+    op_attention_layer rope; /* What every attention layer starts from. */
     uint64_t n_bytes;
     errmsg *err;
     bool failed; /* Sticks, so that the walk reads straight through. */
@@ -178,19 +178,19 @@ static void load_layer(loader *l, layer_weights *layer) {
 
 static void load_layers(loader *l) {
     const model_config *c = l->config;
-    float *frequencies = mem_zalloc((size_t)c->attention.rope_dim / 2, sizeof *frequencies);
-    model_config_inv_freq(c, frequencies);
-    l->inv_freq = upload(l, frequencies, c->attention.rope_dim / 2);
+    l->rope.inv_freq = upload(l, mem_copy(c->rope.inv_freq, sizeof c->rope.inv_freq), c->attention.rope_dim / 2);
+    l->rope.rope_boost = c->rope.attention_factor - 1;
 
     int n_attention = 0, n_gdn = 0;
     uint64_t reported_ns = clock_ns();
     for (int i = 0; i < c->n_layers && !l->failed; i++) {
         layer_weights *layer = &l->w->layers[l->w->n_layers++];
         layer->kind = c->layers[i];
+        layer->attention = l->rope;
         if (layer->kind == LAYER_GDN)
             layer->gdn.index = n_gdn++;
         else
-            layer->attention = (op_attention_layer){.index = n_attention++, .inv_freq = l->inv_freq};
+            layer->attention.index = n_attention++;
         snprintf(l->scope, sizeof l->scope, "%slayers.%d.", l->root, i);
         load_layer(l, layer);
         if (clock_ns() - reported_ns < PROGRESS_SECONDS * SECOND_NS) continue;
@@ -211,7 +211,8 @@ static void load_mtp(loader *l) {
     m->stem = MATRIX(l, OP_MATRIX_PLAIN, 2 * c->hidden, {"fc.weight", c->hidden});
     snprintf(l->scope, sizeof l->scope, "mtp.layers.0.");
     m->layer.kind = LAYER_ATTENTION;
-    m->layer.attention = (op_attention_layer){.index = c->n_attention_layers, .inv_freq = l->inv_freq};
+    m->layer.attention = l->rope;
+    m->layer.attention.index = c->n_attention_layers;
     load_layer(l, &m->layer);
     m->kv = MATRIX(l, OP_MATRIX_PLAIN, c->hidden, {"self_attn.k_proj.weight", kv}, {"self_attn.v_proj.weight", kv});
     m->head = l->w->head;

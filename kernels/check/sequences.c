@@ -165,7 +165,8 @@ static void launch(run *r) {
         rig->backend->gdn(rig->dev, rig->out, rig->in, &(op_gdn_layer){CHECK_LAYER, v[0], v[1], v[2], v[3], NULL},
                           batch);
     } else {
-        op_attention_layer layer = {CHECK_LAYER, p->norms ? v[0] : NULL, p->norms ? v[1] : NULL, v[2]};
+        op_attention_layer layer = {CHECK_LAYER, p->norms ? v[0] : NULL, p->norms ? v[1] : NULL, v[2],
+                                    p->norms ? 0 : 0.2f};
         rig->backend->attention(rig->dev, rig->out, rig->in, &layer, batch);
     }
     rig_get_floats(rig, r->y, rig->out, rig->info.act_type, (size_t)r->n_rows * p->y_width);
@@ -299,7 +300,7 @@ bool check_attention(checker *c, errmsg *err) {
                  .tolerance = fine_kv ? check_tolerance(c, 3e-3f, 8e-2f) : 8e-2f};
     if (!solve(c, &p, c->shape.max_positions, err)) return false;
     p.norms = false;
-    return solve(c, &p, OP_PAGE_TOKENS - 1, err) || err_prefix(err, "with no q and k norms");
+    return solve(c, &p, OP_PAGE_TOKENS - 1, err) || err_prefix(err, "with YaRN and no q and k norms");
 }
 
 bool check_gdn(checker *c, errmsg *err) {

@@ -55,9 +55,11 @@ union store_memory {
 };
 
 /* Within 2e-7 at any position. sincosf is as precise, but reduces large angles by a slow path in local memory. */
-__device__ __forceinline__ void sine_and_cosine(float angle, float *sine, float *cosine) {
+__device__ __forceinline__ void sine_and_cosine(float angle, float scale, float *sine, float *cosine) {
     double turns = angle * (0.5 * M_1_PI);
     sincospif(2 * (float)(turns - rint(turns)), sine, cosine);
+    *sine *= scale;
+    *cosine *= scale;
 }
 
 /* Turns the elements from `first` on, given the whole head in shared memory. */
@@ -93,8 +95,8 @@ __global__ void __launch_bounds__(STORE_THREADS) store_and_plan(const __grid_con
     int position = seq.position + row - seq.first_row;
     uint32_t page_id = a.batch.pages[seq.kv + position / OP_PAGE_TOKENS];
     if ((int)threadIdx.x < half)
-        sine_and_cosine((float)position * a.layer.inv_freq[threadIdx.x], &memory->rope.sines[threadIdx.x],
-                        &memory->rope.cosines[threadIdx.x]);
+        sine_and_cosine((float)position * a.layer.inv_freq[threadIdx.x], 1 + a.layer.rope_boost,
+                        &memory->rope.sines[threadIdx.x], &memory->rope.cosines[threadIdx.x]);
 
     if (a.layer.q_norm) {
         float8 weight = load8((key < 0 ? a.layer.q_norm : a.layer.k_norm) + 8 * chunk);

@@ -228,7 +228,7 @@ template <int KeyDim>
 __device__ __forceinline__ void fetch_tile(const gdn_args &a, row_inputs<KeyDim> *tile, int first_row, int n_rows,
                                            int head, int first_column) {
     constexpr int KEY_PIECES = 2 * KeyDim / 4, VALUE_PIECES = MAX_DIM / 8;
-    const float *keys = a.keys + head / (a.shape.v_heads / a.shape.k_heads) * 2 * KeyDim;
+    const float *keys = a.keys + op_key_head(&a.shape, head) * 2 * KeyDim;
     for (int i = threadIdx.x; i < n_rows * KEY_PIECES; i += blockDim.x) {
         int row = i / KEY_PIECES, piece = i % KEY_PIECES;
         ptx_cp_async(reinterpret_cast<float4 *>(&tile[row]) + piece,

@@ -27,8 +27,9 @@ static void norm_and_turn(const context *c, float *head, const float *norm, int 
     if (norm) reference_rms_norm(head, head, norm, a->head_dim, c->shape->eps);
     for (int i = 0, half = a->rope_dim / 2; i < half; i++) {
         double angle = (float)position * c->layer->inv_freq[i], first = head[i], second = head[i + half];
-        head[i] = (float)(first * cos(angle) - second * sin(angle));
-        head[i + half] = (float)(second * cos(angle) + first * sin(angle));
+        double scale = 1 + c->layer->rope_boost;
+        head[i] = (float)(scale * (first * cos(angle) - second * sin(angle)));
+        head[i + half] = (float)(scale * (second * cos(angle) + first * sin(angle)));
     }
 }
 

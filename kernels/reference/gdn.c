@@ -79,7 +79,7 @@ static void step_token(const context *c, float *y, const float *x) {
         l2_norm(k + h * g->k_dim, g->k_dim, 1);
     }
     for (int h = 0; h < g->v_heads; h++) {
-        int key = h / (g->v_heads / g->k_heads) * g->k_dim, value = h * g->v_dim;
+        int key = op_key_head(g, h) * g->k_dim, value = h * g->v_dim;
         double alpha = exp(c->layer->decay[h] * softplus((double)a[h] + c->layer->dt_bias[h]));
         delta_rule(g, y + value, c->s + value * g->k_dim, q + key, k + key, v + value, alpha, reference_sigmoid(b[h]));
         reference_rms_norm(y + value, y + value, c->layer->norm, g->v_dim, c->shape->eps);

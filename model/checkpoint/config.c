@@ -4,8 +4,8 @@
 #include "common/util.h"
 #include "model/checkpoint/fields.h"
 #include "model/checkpoint/files.h"
+#include "model/checkpoint/rope.h"
 
-#include <math.h>
 #include <string.h>
 
 /* Far above any real model, and low enough that every derived width fits an int. */
@@ -13,7 +13,6 @@ enum {
     MAX_WIDTH = 1 << 18,
     MAX_HEADS = 1024,
     MAX_VOCAB = 1 << 22,
-    MAX_POSITIONS = 1 << 24, /* FP32 holds every position exactly. */
 };
 
 typedef struct {
@@ -134,39 +133,6 @@ static void read_gdn(field_reader *r, gdn_config *g, const json_t *text) {
         field_fail(r, "linear_conv_kernel_dim %d is not supported; only %d is", taps, MODEL_CONV_TAPS);
 }
 
-static void read_llama3_scaling(field_reader *r, model_config *c, const json_t *rope) {
-    rope_config *s = &c->rope;
-    s->factor = field_real(r, rope, "factor", FIELD_REQUIRED, 1, 1e6);
-    s->low_freq_factor = field_real(r, rope, "low_freq_factor", FIELD_REQUIRED, 1e-6, 1e6);
-    s->high_freq_factor = field_real(r, rope, "high_freq_factor", FIELD_REQUIRED, 1e-6, 1e6);
-    s->original_positions = field_int(r, rope, "original_max_position_embeddings", c->max_positions, 1, MAX_POSITIONS);
-    if (s->high_freq_factor <= s->low_freq_factor) field_fail(r, "high_freq_factor must exceed low_freq_factor");
-}
-
-/* Older files keep some RoPE settings beside the RoPE object. Those inside it win. */
-static double rope_real(field_reader *r, const json_t *text, const json_t *rope, const char *key, double fallback,
-                        double min, double max) {
-    return field_real(r, field_get(rope, key) ? rope : text, key, fallback, min, max);
-}
-
-static void read_rope(field_reader *r, model_config *c, const json_t *text, const architecture *arch) {
-    const json_t *rope = field_object(r, text, "rope_scaling");
-    if (!json_object_size(rope)) rope = field_object(r, text, "rope_parameters");
-    if (field_get(rope, "full_attention")) field_fail(r, "rope_parameters for each layer type is not supported");
-    c->rope.theta = rope_real(r, text, rope, "rope_theta", 10000, 1, 1e15);
-
-    double share = rope_real(r, text, rope, "partial_rotary_factor", arch->hybrid ? 0.25 : 1, 0, 1);
-    int rope_dim = c->attention.rope_dim = (int)(c->attention.head_dim * share);
-    if (rope_dim == 0 || rope_dim % 2 || (!arch->hybrid && share != 1))
-        field_fail(r, "partial_rotary_factor %g is not supported with this architecture and head_dim", share);
-
-    const json_t *type = field_get(rope, field_get(rope, "rope_type") ? "rope_type" : "type");
-    if (field_equals(type, "llama3"))
-        read_llama3_scaling(r, c, rope);
-    else if (type && !field_equals(type, "default"))
-        field_refuse(r, "rope_type", type, "; only default and llama3 are");
-}
-
 static void add_eos(field_reader *r, model_config *c, const json_t *value, const char *key) {
     uint32_t id = field_int_value(r, value, key, 0, c->n_vocab - 1);
     for (int i = 0; i < c->n_eos; i++)
@@ -196,14 +162,14 @@ static void read_model(field_reader *r, model_config *c, const json_t *root) {
     c->hidden = read_width(r, text, "hidden_size", FIELD_REQUIRED, MAX_WIDTH);
     c->intermediate = read_width(r, text, "intermediate_size", FIELD_REQUIRED, MAX_WIDTH);
     c->n_vocab = field_int(r, text, "vocab_size", FIELD_REQUIRED, 1, MAX_VOCAB);
-    c->max_positions = field_int(r, text, "max_position_embeddings", FIELD_REQUIRED, 2, MAX_POSITIONS);
+    c->max_positions = field_int(r, text, "max_position_embeddings", FIELD_REQUIRED, 2, MODEL_MAX_POSITIONS);
     c->eps = (float)field_real(r, text, "rms_norm_eps", 1e-6, 1e-30, 1);
     c->zero_centred_norms = arch->hybrid;
     c->tied_embeddings = field_bool(r, root, "tie_word_embeddings", field_bool(r, text, "tie_word_embeddings", false));
     read_layers(r, c, text, arch);
     read_attention(r, c, text, arch);
     if (c->n_gdn_layers) read_gdn(r, &c->gdn, text);
-    read_rope(r, c, text, arch);
+    rope_read(r, c, text, arch->hybrid);
     read_eos_ids(r, c, root);
     read_eos_ids(r, c, text);
 }
@@ -289,28 +255,4 @@ bool model_config_read(model_config *config, const char *folder, errmsg *err) {
         if (r.failed) return err_prefix(err, "%s/%s", folder, names[file]);
     }
     return true;
-}
-
-/* ---- RoPE ---- */
-
-/* PyTorch divides a scalar by a tensor as the tensor's reciprocal times the scalar, which rounds twice. */
-static float scalar_over(double scalar, float x) { return 1 / x * (float)scalar; }
-
-static float stretch_llama3(const rope_config *s, float freq) {
-    float wavelength = scalar_over(2 * M_PI, freq), factor = (float)s->factor;
-    if (wavelength < (float)(s->original_positions / s->high_freq_factor)) return freq;
-    if (wavelength > (float)(s->original_positions / s->low_freq_factor)) return freq / factor;
-    float smooth = (scalar_over(s->original_positions, wavelength) - (float)s->low_freq_factor) /
-                   (float)(s->high_freq_factor - s->low_freq_factor);
-    return (1 - smooth) * freq / factor + smooth * freq;
-}
-
-void model_config_inv_freq(const model_config *config, float *inv_freq) {
-    int dim = config->attention.rope_dim;
-    for (int i = 0; i < dim / 2; i++) {
-        /* The power is taken in double and rounded once, so it does not depend on a C library's powf. */
-        double base = (float)config->rope.theta, exponent = (float)(2 * i) / (float)dim;
-        float freq = 1 / (float)pow(base, exponent);
-        inv_freq[i] = config->rope.factor ? stretch_llama3(&config->rope, freq) : freq;
-    }
 }

@@ -10,6 +10,7 @@ enum {
     MODEL_MAX_LAYERS = 256,
     MODEL_MAX_HEAD_DIM = 512,
     MODEL_MAX_EOS = 32,
+    MODEL_MAX_POSITIONS = 1 << 24, /* FP32 holds every position exactly. */
     MODEL_ALIGN = 16,    /* hidden, intermediate and every head size are multiples of this; n_vocab need not be. */
     MODEL_CONV_TAPS = 4, /* Of the Gated DeltaNet convolution. */
 };
@@ -25,13 +26,12 @@ typedef struct {
 
 typedef struct {
     int k_heads, v_heads, k_dim, v_dim; /* v_heads is a multiple of k_heads. All zero without such layers. */
+    bool tiled;                         /* Value head j uses key head j % k_heads, as in a GGUF file. */
 } gdn_config;
 
 typedef struct {
-    double theta;
-    /* Llama 3's stretching of long wavelengths. factor is 0 without it. */
-    double factor, low_freq_factor, high_freq_factor;
-    int original_positions;
+    float inv_freq[MODEL_MAX_HEAD_DIM / 2]; /* [rope_dim / 2], rounded to FP32 wherever transformers rounds. */
+    float attention_factor;                 /* Multiplies each cosine and sine. 1 but for YaRN. */
 } rope_config;
 
 /* What a request gets when it does not say. Without a generation_config.json, none of them changes the logits. */
@@ -62,6 +62,3 @@ typedef struct {
 /* Reads the folder's config.json, and generation_config.json if there is one. The end-of-sequence ids are all those
  * that either file lists, and the id of the tokenizer's eos_token. */
 bool model_config_read(model_config *config, const char *folder, errmsg *err);
-
-/* Fills inv_freq[rope_dim / 2], rounding to FP32 wherever transformers does. */
-void model_config_inv_freq(const model_config *config, float *inv_freq);

@@ -97,11 +97,11 @@ static void queue_add_norm(bench *b, int layer) {
 }
 
 static void queue_attention(bench *b, int layer) {
-    b->ops->attention(b->dev, b->y, b->x, &(op_attention_layer){layer, b->vector, b->vector, b->vector}, &b->batch);
+    b->ops->attention(b->dev, b->y, b->x, &(op_attention_layer){layer, b->vector, b->vector, b->vector, 0}, &b->batch);
 }
 
 static void queue_gdn(bench *b, int layer) {
-    b->ops->gdn(b->dev, b->y, b->x, &(op_gdn_layer){layer, b->vector, b->vector, b->vector, b->vector}, &b->batch);
+    b->ops->gdn(b->dev, b->y, b->x, &(op_gdn_layer){layer, b->vector, b->vector, b->vector, b->vector, 0}, &b->batch);
 }
 
 static void queue_sample(bench *b, int layer) {
@@ -199,8 +199,8 @@ int main(void) {
     setlinebuf(stdout);
     bench b = {.ops = op_backend_cuda(),
                .shape = {HIDDEN, INTERMEDIATE, VOCAB, 1e-6f, .attention = {24, 4, 256, 64, true},
-                         .gdn = {16, 48, 128, 128}, .max_rows = MAX_ROWS, .max_seqs = MAX_SEQS, .max_samples = MAX_SEQS,
-                         .max_positions = LONG_CONTEXT}};
+                         .gdn = {16, 48, 128, 128, false}, .max_rows = MAX_ROWS, .max_seqs = MAX_SEQS,
+                         .max_samples = MAX_SEQS, .max_positions = LONG_CONTEXT}};
     set_up(&b);
     printf("%-24s %5s %10s %8s %8s\n", "operation", "rows", "us", "GB/s", "TFLOP/s");
     measure(&b, queue_copy, "copy", 1, 2.0 * BUFFER_BYTES, 0);

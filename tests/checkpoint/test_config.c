@@ -5,6 +5,7 @@
 #include "tests/checkpoint/scratch.h"
 
 #include <jansson.h>
+#include <math.h>
 #include <unistd.h>
 
 static model_config read_ok(const char *folder) {
@@ -75,7 +76,7 @@ TEST(published_0_8b_stops_on_the_tokenizers_eos) {
     assert_true(a->n_heads == 8 && a->n_kv_heads == 2 && a->head_dim == 256 && a->rope_dim == 64);
     assert_true(a->gated && a->qk_norm && c.zero_centred_norms && c.tied_embeddings);
     assert_memory_equal(&c.gdn, (&(gdn_config){16, 16, 128, 128}), sizeof c.gdn);
-    assert_true(c.eps == 1e-6f && c.rope.theta == 1e7 && c.rope.factor == 0);
+    assert_true(c.eps == 1e-6f && c.rope.inv_freq[16] == 1 / (float)sqrt(1e7) && c.rope.attention_factor == 1);
     assert_eos(c, 248044, 248046);
     assert_true(c.sampling.temperature == 1 && c.sampling.top_k == 0 && c.sampling.top_p == 1);
     assert_true(c.sampling.repetition_penalty == 1 && c.sampling.min_p == 0 && c.sampling.presence_penalty == 0);
@@ -138,15 +139,14 @@ static void assert_inv_freq(const char *folder, const char *reference) {
     assert_non_null(set);
     const tensor *expected = safetensors_find(set, "inv_freq");
     model_config c = read_ok(folder);
-    float inv_freq[MODEL_MAX_HEAD_DIM / 2];
-    model_config_inv_freq(&c, inv_freq);
     assert_int_equal(expected->shape[0], c.attention.rope_dim / 2);
-    assert_memory_equal(inv_freq, expected->data, expected->n_bytes);
+    assert_memory_equal(c.rope.inv_freq, expected->data, expected->n_bytes);
     safetensors_close(set);
 }
 
 TEST(inv_freq_has_transformers_bits) {
     assert_inv_freq(FIXTURES "/tiny-hybrid", FIXTURES "/tiny-hybrid");
+    assert_inv_freq(FIXTURES "/tiny-yarn", FIXTURES "/tiny-yarn");
     assert_inv_freq(FIXTURES "/tiny-qwen3", FIXTURES "/tiny-qwen3");
     assert_inv_freq(FIXTURES "/tiny-llama", FIXTURES "/tiny-llama");
     write_changed(*state, "tiny-llama",
@@ -154,6 +154,16 @@ TEST(inv_freq_has_transformers_bits) {
                   " 'rope_theta': 5e5, 'low_freq_factor': 1, 'high_freq_factor': 4,"
                   " 'original_max_position_embeddings': 128}}");
     assert_inv_freq(*state, FIXTURES "/tiny-llama");
+}
+
+TEST(yarn_raises_the_context_limit) {
+    write_changed(*state, "tiny-qwen3",
+                  "{'rope_scaling': {'type': 'yarn', 'factor': 4, 'original_max_position_embeddings': 32768}}");
+    model_config c = read_ok(*state);
+    assert_true(c.max_positions == 131072 && c.rope.attention_factor == 1.138629436f);
+    write_changed(*state, "tiny-qwen3", "{'rope_scaling': {'rope_type': 'yarn', 'factor': 2, 'attention_factor': 1}}");
+    c = read_ok(*state);
+    assert_true(c.max_positions == 2 * 40960 && c.rope.attention_factor == 1);
 }
 
 TEST(unsupported_settings_are_refused_by_name) {
@@ -198,7 +208,7 @@ TEST(unsupported_settings_are_refused_by_name) {
         {"tiny-hybrid", "{'text_config': {'linear_conv_kernel_dim': 3}}", "linear_conv_kernel_dim 3"},
         {"tiny-hybrid", "{'text_config': {'linear_num_value_heads': 5}}", "linear_num_value_heads 5"},
         {"tiny-hybrid", "{'text_config': {'linear_key_head_dim': 100}}", "linear_key_head_dim 100"},
-        {"tiny-hybrid", "{'text_config': {'rope_parameters': {'rope_type': 'yarn'}}}", "rope_type \"yarn\""},
+        {"tiny-hybrid", "{'text_config': {'rope_parameters': {'rope_type': 'dynamic'}}}", "rope_type \"dynamic\""},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         write_changed(*state, cases[i][0], cases[i][1]);
@@ -282,6 +292,7 @@ int main(void) {
         SCRATCH_TEST(text_only_export_with_an_interval),
         SCRATCH_TEST(attention_only_families),
         SCRATCH_TEST(inv_freq_has_transformers_bits),
+        SCRATCH_TEST(yarn_raises_the_context_limit),
         SCRATCH_TEST(unsupported_settings_are_refused_by_name),
         SCRATCH_TEST(no_value_of_any_field_breaks_an_invariant),
         SCRATCH_TEST(eos_is_the_union_of_every_source),

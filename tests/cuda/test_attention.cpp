@@ -59,7 +59,7 @@ class context {
         op_batch batch = describe(spans, pool.data());
         op_shape shape = shape_of(heads, batch.n_rows, batch.n_seqs, slots ? MAX_POSITIONS : 0);
         vector<bf16> qkv = inputs(spans), y((size_t)batch.n_rows * heads.n_heads * heads.head_dim, 0xffff);
-        op_attention_layer layer = {0, norm.data(), norm.data(), inv_freq.data()};
+        op_attention_layer layer = {0, norm.data(), norm.data(), inv_freq.data(), 0};
         cudaStream_t stream;
         void *scratch;
         errmsg err;
@@ -80,7 +80,7 @@ class context {
         op_shape shape = shape_of(heads, batch.n_rows, batch.n_seqs, MAX_POSITIONS);
         vector<float> qkv, y((size_t)batch.n_rows * heads.n_heads * heads.head_dim);
         for (bf16 x : inputs(spans)) qkv.push_back(bf16_to_float(x));
-        op_attention_layer layer = {0, norm.data(), norm.data(), inv_freq.data()};
+        op_attention_layer layer = {0, norm.data(), norm.data(), inv_freq.data(), 0};
         const op_backend *reference = op_backend_reference();
         op_options options = {};
         op_info info;

@@ -28,7 +28,8 @@ TEST(attention_past_longer_splits) {
 }
 
 TEST(gdn_head_sizes) {
-    const op_gdn_shape shapes[] = {{3, 3, 128, 128}, {2, 4, 64, 64}, {1, 5, 32, 128}, {3, 3, 128, 32}};
+    const op_gdn_shape shapes[] = {
+        {3, 3, 128, 128, false}, {2, 4, 64, 64, true}, {1, 5, 32, 128, false}, {3, 3, 128, 32, false}};
     errmsg err;
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
         if (!check_gdn(shapes[i], &err)) fail_msg("shape %zu: %s", i, err.text);
@@ -36,7 +37,7 @@ TEST(gdn_head_sizes) {
 
 TEST(gdn_refuses_a_head_size_by_name) {
     errmsg err;
-    assert_false(check_gdn((op_gdn_shape){1, 1, 48, 64}, &err));
+    assert_false(check_gdn((op_gdn_shape){1, 1, 48, 64, false}, &err));
     assert_true(strstr(err.text, "k_dim") && strstr(err.text, "48"));
 }
 

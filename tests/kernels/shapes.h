@@ -18,5 +18,5 @@ static inline op_shape test_shape(int hidden, int intermediate, int n_vocab, op_
 
 /* Query groups of 3, rope on a quarter of each head, and 3 value heads to a key head. */
 static inline op_shape tiny_hybrid_shape(void) {
-    return test_shape(80, 176, 1003, (op_attention_shape){6, 2, 32, 8, true}, (op_gdn_shape){2, 6, 16, 48});
+    return test_shape(80, 176, 1003, (op_attention_shape){6, 2, 32, 8, true}, (op_gdn_shape){2, 6, 16, 48, false});
 }

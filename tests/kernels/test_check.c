@@ -44,8 +44,8 @@ static void attention_that_writes_for_padding(op_device *dev, op_act *y, op_act 
 
 static void attention_without_norms(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer,
                                     const op_batch *batch) {
-    op_backend_reference()->attention(dev, y, qkv, &(op_attention_layer){layer->index, NULL, NULL, layer->inv_freq},
-                                      batch);
+    op_backend_reference()->attention(
+        dev, y, qkv, &(op_attention_layer){layer->index, NULL, NULL, layer->inv_freq, layer->rope_boost}, batch);
 }
 
 static void gdn_that_saves_only_at_the_end(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer,

@@ -25,9 +25,10 @@ static void assert_awkward_shapes_conform(const op_backend *backend) {
     } cases[] = {
         {tiny_hybrid_shape(), 0},
         {test_shape(16, 16, 5, (op_attention_shape){1, 1, 16, 16, false}, (op_gdn_shape){0}), 1025},
-        {test_shape(144, 48, 129, (op_attention_shape){6, 1, 48, 20, true}, (op_gdn_shape){1, 1, 48, 16}), 257},
-        {test_shape(48, 2064, 9000, (op_attention_shape){9, 3, 64, 64, false}, (op_gdn_shape){3, 6, 32, 80}), 256},
-        {test_shape(32, 32, 16, (op_attention_shape){2, 2, 256, 64, true}, (op_gdn_shape){1, 1, 256, 256}), 65},
+        {test_shape(144, 48, 129, (op_attention_shape){6, 1, 48, 20, true}, (op_gdn_shape){1, 1, 48, 16, false}), 257},
+        {test_shape(48, 2064, 9000, (op_attention_shape){9, 3, 64, 64, false}, (op_gdn_shape){3, 6, 32, 80, true}),
+         256},
+        {test_shape(32, 32, 16, (op_attention_shape){2, 2, 256, 64, true}, (op_gdn_shape){1, 1, 256, 256, false}), 65},
         {test_shape(64, 32, 300, (op_attention_shape){50, 1, 16, 4, false}, (op_gdn_shape){0}), 270},
     };
     for (int i = 0; i < (int)COUNT_OF(cases); i++)

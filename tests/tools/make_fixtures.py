@@ -144,10 +144,11 @@ def write_real_reference(name: str, path: Path) -> None:
 
 
 def write_all() -> None:
-    hybrid, qwen3, llama = folders = [FIXTURES / f"tiny-{name}" for name in ("hybrid", "qwen3", "llama")]
+    hybrid, yarn, qwen3, llama = folders = [FIXTURES / f"tiny-{name}" for name in ("hybrid", "yarn", "qwen3", "llama")]
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
     tiny_models.write_hybrid(hybrid, seed=1)
+    tiny_models.write_yarn(yarn, hybrid)
     tiny_models.write_attention_only(qwen3, tiny_models.QWEN3, seed=1)
     tiny_models.write_attention_only(llama, tiny_models.LLAMA, seed=1)
     for folder in folders:

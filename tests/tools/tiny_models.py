@@ -237,6 +237,16 @@ def write_hybrid(folder: Path, seed: int) -> None:
     write_tokenizer(folder)
 
 
+def write_yarn(folder: Path, hybrid: Path) -> None:
+    """The hybrid's own files, under a config whose frequencies are some kept, some blended and some slowed."""
+    for file in hybrid.iterdir():
+        if file.name.startswith(("model", "tokenizer", "chat_template")) and not (folder / file.name).exists():
+            (folder / file.name).symlink_to(Path("..", hybrid.name, file.name))
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 2048}
+    text = HYBRID_TEXT | {"max_position_embeddings": 2048, "rope_parameters": HYBRID_TEXT["rope_parameters"] | yarn}
+    write_json(folder / "config.json", HYBRID | {"text_config": text})
+
+
 def write_attention_only(folder: Path, config: Json, seed: int) -> None:
     dtype = getattr(torch, config["torch_dtype"])
     weights = {name: value.to(dtype) for name, value in random_weights(config, "model.", seed).items()}

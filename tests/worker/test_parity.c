@@ -126,6 +126,6 @@ int main(int argc, char **argv) {
         const struct CMUnitTest given[] = {{argv[2], matches_transformers, NULL, NULL, &(subject){argv[2], argv[3]}}};
         return cmocka_run_group_tests(given, NULL, NULL);
     }
-    const struct CMUnitTest tiny[] = {TINY("tiny-hybrid"), TINY("tiny-qwen3"), TINY("tiny-llama")};
+    const struct CMUnitTest tiny[] = {TINY("tiny-hybrid"), TINY("tiny-qwen3"), TINY("tiny-llama"), TINY("tiny-yarn")};
     return cmocka_run_group_tests(tiny, NULL, NULL);
 }

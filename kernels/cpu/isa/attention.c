@@ -118,8 +118,8 @@ static void prepare_row(const void *context, int row, int thread) {
     rotation turn;
     for (int i = 0; i < a->rope_dim / 2; i++) {
         double angle = (float)position * job->layer->inv_freq[i]; /* In double, C libraries agree on the FP32 bits. */
-        turn.cos[i] = (float)cos(angle);
-        turn.sin[i] = (float)sin(angle);
+        turn.cos[i] = (float)cos(angle) * (1 + job->layer->rope_boost);
+        turn.sin[i] = (float)sin(angle) * (1 + job->layer->rope_boost);
     }
     for (int h = 0; h < a->n_heads; h++) {
         norm_and_turn(job, query_at(job, row, h), job->layer->q_norm, &turn);

@@ -27,13 +27,12 @@ typedef struct {
 
 typedef struct {
     const gdn_job *job;
-    int first_head, n_heads; /* Value heads. */
-    channel_run runs[3];     /* q, k and v */
-    int width;               /* Of the three together. */
-    float *inputs;           /* [HISTORY + CHUNK][width] */
-    float *qkv;              /* [CHUNK][width]. A strip's outputs replace its v. */
-    float *unsaved;          /* [n_heads] S, for rows after the last save. */
-    int state;               /* The page list that holds S now; OP_NONE for zeros; or UNSAVED. */
+    int key_head, n_heads; /* And how many value heads use it. */
+    int width;             /* Of its q, k and v channels together. */
+    float *inputs;         /* [HISTORY + CHUNK][width] */
+    float *qkv;            /* [CHUNK][width]. A strip's outputs replace its v. */
+    float *unsaved;        /* [n_heads] S, for rows after the last save. */
+    int state;             /* The page list that holds S now; OP_NONE for zeros; or UNSAVED. */
 } gdn_task;
 
 enum { UNSAVED = OP_NONE - 1 };
@@ -49,15 +48,26 @@ scratch_size cpu_gdn_scratch(const op_shape *shape) {
 
 /* ---- The convolution ---- */
 
+static int value_head(const gdn_task *t, int i) { return op_value_head(&t->job->shape->gdn, t->key_head, i); }
+
+/* The task's channels are 2 + n_heads runs: q, k, and each value head. */
+static channel_run run_at(const gdn_task *t, int r) {
+    const op_gdn_shape *g = &t->job->shape->gdn;
+    if (r < 2) return (channel_run){(r * g->k_heads + t->key_head) * g->k_dim, r * g->k_dim, g->k_dim};
+    int start = 2 * g->k_heads * g->k_dim + value_head(t, r - 2) * g->v_dim;
+    return (channel_run){start, 2 * g->k_dim + (r - 2) * g->v_dim, g->v_dim};
+}
+
 typedef enum { LOAD, SAVE } direction;
 
 static void move_history(const gdn_task *t, int state, direction way) {
     const gdn_job *job = t->job;
     for (int tap = 0; tap < HISTORY; tap++) {
-        for (const channel_run *run = t->runs; run < t->runs + COUNT_OF(t->runs); run++) {
-            for (int i = 0; i < run->n; i += OP_ALIGN) {
-                float *paged = host_state_conv(job->shape, job->batch, state, job->layer->index, tap, run->start + i);
-                float *ours = t->inputs + tap * t->width + run->local + i;
+        for (int r = 0; r < 2 + t->n_heads; r++) {
+            channel_run run = run_at(t, r);
+            for (int i = 0; i < run.n; i += OP_ALIGN) {
+                float *paged = host_state_conv(job->shape, job->batch, state, job->layer->index, tap, run.start + i);
+                float *ours = t->inputs + tap * t->width + run.local + i;
                 memcpy(way == SAVE ? paged : ours, way == SAVE ? ours : paged, sizeof(float) * OP_ALIGN);
             }
         }
@@ -68,10 +78,11 @@ static void convolve_row(const gdn_task *t, int row) {
     const op_gdn_shape *g = &t->job->shape->gdn;
     int channels = op_conv_channels(g), width = t->width;
     float *out = t->qkv + row * width;
-    for (const channel_run *run = t->runs; run < t->runs + COUNT_OF(t->runs); run++) {
-        const float *taps = t->job->layer->conv + run->start, *in = t->inputs + row * width + run->local;
-        float *to = out + run->local;
-        for (int i = 0, n = run->n; i < n; i += LANES) {
+    for (int r = 0; r < 2 + t->n_heads; r++) {
+        channel_run run = run_at(t, r);
+        const float *taps = t->job->layer->conv + run.start, *in = t->inputs + row * width + run.local;
+        float *to = out + run.local;
+        for (int i = 0, n = run.n; i < n; i += LANES) {
             vec sum = {0};
             UNROLLED for (int tap = 0; tap < OP_CONV_TAPS; tap++) sum =
                 vec_fma(vec_load(taps + tap * channels + i), vec_load(in + tap * width + i), sum);
@@ -85,10 +96,12 @@ static void convolve_row(const gdn_task *t, int row) {
 
 static void convolve(const gdn_task *t, const float *x, int n_rows) {
     size_t x_width = op_gdn_width(&t->job->shape->gdn);
-    for (int row = 0; row < n_rows; row++)
-        for (const channel_run *run = t->runs; run < t->runs + COUNT_OF(t->runs); run++)
-            memcpy(t->inputs + (HISTORY + row) * t->width + run->local, x + row * x_width + run->start,
-                   sizeof(float) * run->n);
+    for (int r = 0; r < 2 + t->n_heads; r++) {
+        channel_run run = run_at(t, r);
+        for (int row = 0; row < n_rows; row++)
+            memcpy(t->inputs + (HISTORY + row) * t->width + run.local, x + row * x_width + run.start,
+                   sizeof(float) * run.n);
+    }
     for (int row = 0; row < n_rows; row++) convolve_row(t, row);
     memmove(t->inputs, t->inputs + n_rows * t->width, sizeof(float) * HISTORY * t->width);
 }
@@ -175,7 +188,7 @@ static void write_outputs(const gdn_task *t, float *o, size_t first_row, int n_r
 static float *head_state(const gdn_task *t, int state, int i) {
     const gdn_job *job = t->job;
     if (state == UNSAVED) return t->unsaved + i * job->shape->gdn.k_dim * job->shape->gdn.v_dim;
-    return host_state_head(job->shape, job->batch, state, job->layer->index, t->first_head + i);
+    return host_state_head(job->shape, job->batch, state, job->layer->index, value_head(t, i));
 }
 
 static void run_chunk(gdn_task *t, int first_row, int n_rows, int next_state) {
@@ -186,10 +199,10 @@ static void run_chunk(gdn_task *t, int first_row, int n_rows, int next_state) {
         float *to = head_state(t, next_state, i), *v = t->qkv + 2 * g->k_dim + i * g->v_dim;
         const float *from = t->state == OP_NONE ? memset(to, 0, op_state_head_bytes(g)) : head_state(t, t->state, i);
         gates gate;
-        compute_gates(t->job, &gate, x, t->first_head + i, n_rows);
+        compute_gates(t->job, &gate, x, value_head(t, i), n_rows);
         for (int j = 0; j < g->v_dim; j += STRIP)
             run_strip(t, to + j * g->k_dim, from + j * g->k_dim, v + j, &gate, n_rows);
-        write_outputs(t, v, first_row, n_rows, t->first_head + i);
+        write_outputs(t, v, first_row, n_rows, value_head(t, i));
     }
     t->state = next_state;
 }
@@ -208,13 +221,9 @@ static void run_task(const void *context, int index, int thread) {
     const op_gdn_shape *g = &job->shape->gdn;
     const op_seq *seq = &job->batch->seqs[index / g->k_heads];
     if (!seq->n_rows) return;
-    int key_head = index % g->k_heads, n_heads = g->v_heads / g->k_heads, keys = g->k_heads * g->k_dim;
     gdn_task t = {.job = job,
-                  .first_head = key_head * n_heads,
-                  .n_heads = n_heads,
-                  .runs = {{key_head * g->k_dim, 0, g->k_dim},
-                           {keys + key_head * g->k_dim, g->k_dim, g->k_dim},
-                           {2 * keys + key_head * n_heads * g->v_dim, 2 * g->k_dim, n_heads * g->v_dim}},
+                  .key_head = index % g->k_heads,
+                  .n_heads = g->v_heads / g->k_heads,
                   .width = task_width(g),
                   .inputs = thread_scratch(job->cpu, thread),
                   .state = seq->state};
