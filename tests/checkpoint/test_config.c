@@ -75,7 +75,7 @@ TEST(published_0_8b_stops_on_the_tokenizers_eos) {
     const attention_config *a = &c.attention;
     assert_true(a->n_heads == 8 && a->n_kv_heads == 2 && a->head_dim == 256 && a->rope_dim == 64);
     assert_true(a->gated && a->qk_norm && c.zero_centred_norms && c.tied_embeddings);
-    assert_memory_equal(&c.gdn, (&(gdn_config){16, 16, 128, 128}), sizeof c.gdn);
+    assert_true(c.gdn.k_heads == 16 && c.gdn.v_heads == 16 && c.gdn.k_dim == 128 && c.gdn.v_dim == 128);
     assert_true(c.eps == 1e-6f && c.rope.inv_freq[16] == 1 / (float)sqrt(1e7) && c.rope.attention_factor == 1);
     assert_eos(c, 248044, 248046);
     assert_true(c.sampling.temperature == 1 && c.sampling.top_k == 0 && c.sampling.top_p == 1);
