@@ -21,6 +21,7 @@ typedef struct {
     int step_timeout_seconds;
     atomic_uint n_turns;
     atomic_bool stopping;
+    bool refused;
 
     pthread_mutex_t lock; /* Guards the rest. */
     link_end *link;
@@ -82,7 +83,7 @@ static void submit(worker *w, const Pb__Submit *message) {
     send_body(w, PB__TO_ROUTER__BODY_STEP, &step);
 }
 
-static void handle(worker *w, const Pb__ToWorker *message) {
+static void handle(worker *w, const Pb__ToWorker *message, errmsg *err) {
     switch (message->body_case) {
     case PB__TO_WORKER__BODY_CARD_REQUEST: send_body(w, PB__TO_ROUTER__BODY_CARD, engine_card(w->engine)); break;
     case PB__TO_WORKER__BODY_SUBMIT: submit(w, message->submit); break;
@@ -91,19 +92,24 @@ static void handle(worker *w, const Pb__ToWorker *message) {
         engine_reset_cache(w->engine);
         send_body(w, PB__TO_ROUTER__BODY_CACHE_RESET, message->cache_reset);
         break;
+    case PB__TO_WORKER__BODY_REFUSAL:
+        w->refused = true;
+        err_set(err, "the router cannot use this worker: %s", message->refusal->reason);
+        break;
     default: log_warn("ignored a message of an unknown kind from the router");
     }
 }
 
-static void receive(worker *w) {
+static void receive(worker *w, errmsg *err) {
     bool dropped = false;
     for (link_event event; link_receive(w->link, &event); link_message_free(event.message)) {
-        if (event.kind == LINK_MESSAGE) handle(w, event.to_worker);
+        if (event.kind == LINK_MESSAGE) handle(w, event.to_worker, err);
         if (event.kind == LINK_GARBLED) log_warn("ignored a garbled message from the router");
         dropped |= event.kind == LINK_DROPPED;
     }
     if (!dropped) return;
-    log_warn("lost the router; dropping its requests");
+    Pb__Load load = engine_load(w->engine);
+    if (load.running + load.waiting) log_warn("lost the router; dropping its %u requests", load.running + load.waiting);
     engine_cancel_all(w->engine);
     w->introduced = false;
 }
@@ -114,17 +120,17 @@ static void await_message(worker *w) {
     zmq_poll(items, LINK_N_POLL_ITEMS, w->introduced ? HEARTBEAT_MS : HEARTBEAT_MS / 5);
 }
 
-/* Returns when the device is lost. */
+/* Returns when the device is lost, or the router refuses the worker. */
 static void serve(worker *w, errmsg *err) {
     for (Pb__Step *step = NULL;; w->n_turns++) {
         pthread_mutex_lock(&w->lock);
         if (!step) await_message(w);
         if (step && w->introduced) send_body(w, PB__TO_ROUTER__BODY_STEP, step);
-        receive(w);
+        receive(w, err);
         w->load = engine_load(w->engine);
         send_heartbeat(w);
         pthread_mutex_unlock(&w->lock);
-        if (!engine_step(w->engine, &step, err)) return;
+        if (w->refused || !engine_step(w->engine, &step, err)) return;
     }
 }
 
@@ -162,5 +168,5 @@ int worker_run(const worker_config *config, const char *router_address, errmsg *
     link_free(w.link);
     engine_free(w.engine);
     device_close(&w.dev);
-    return started ? WORKER_LOST : WORKER_DID_NOT_START;
+    return started && (!w.refused || w.load.steps) ? WORKER_LOST : WORKER_DID_NOT_START;
 }

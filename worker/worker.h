@@ -4,8 +4,8 @@
 #include "worker/config.h"
 
 enum {
-    WORKER_DID_NOT_START = 1,
-    WORKER_LOST = 3, /* Its device failed or hung. Another worker may do better. */
+    WORKER_DID_NOT_START = 1, /* It could not load the model, or the router could not use it. */
+    WORKER_LOST = 3,          /* Its device failed or hung. Another worker may do better. */
 };
 
 /* Loads the model, dials the router and serves until the process is ended. Returns an exit status on failure. A worker

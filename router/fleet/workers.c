@@ -46,11 +46,17 @@ static void lose(fleet *f, fleet_worker *w, const char *why) {
     free_worker(w);
 }
 
-/* The worker stays listed, so that its heartbeats do not introduce it again and again. */
+/* The worker stays listed until it exits, so that its heartbeats do not introduce it again and again. */
 static void refuse(fleet *f, fleet_worker *w, const char *why) {
     if (w->state != FLEET_WORKER_REFUSED) log_error("worker %s is refused: %s", w->id, why);
     w->state = FLEET_WORKER_REFUSED;
     fleet_recall_jobs(f, w);
+    Pb__Refusal refusal = PB__REFUSAL__INIT;
+    refusal.reason = (char *)why;
+    Pb__ToWorker message = PB__TO_WORKER__INIT;
+    message.body_case = PB__TO_WORKER__BODY_REFUSAL;
+    message.refusal = &refusal;
+    f->io.send(f->io.context, w->peer, &message);
 }
 
 static void introduce(fleet *f, link_peer peer, const Pb__Status *status) {
