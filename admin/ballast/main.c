@@ -56,6 +56,7 @@ static int run_with_model(const command *c, const router_config *router, worker_
         log_error("%s", err.text);
         return EXIT_FAILURE;
     }
+    if (strcmp(folder, worker->model) != 0) log_info("%s: its files are in %s", worker->model, folder);
     worker->folder = folder;
     int status = c->routes ? supervise(router, worker) : run_worker(worker, router->link);
     free(folder);

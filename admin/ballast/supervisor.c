@@ -49,17 +49,21 @@ int run_worker(const worker_config *config, const char *router_address) {
     return status;
 }
 
-static void stop(supervisor *s, int status) {
+/* The router's end is the server's. It drains on a first SIGTERM, and fails its open requests on a second. */
+static void stop(supervisor *s, int status, int router_signal) {
     if (!s->stopping) s->status = status;
     s->stopping = true;
-    if (s->children[ROUTER].pid) kill(s->children[ROUTER].pid, SIGTERM);
+    if (s->children[ROUTER].pid) kill(s->children[ROUTER].pid, router_signal);
 }
+
+/* With no worker there is nothing to drain, and the cause stays the last line of the log. */
+static void give_up(supervisor *s) { stop(s, EXIT_FAILURE, SIGKILL); }
 
 static void spawn(supervisor *s, child *c) {
     pid_t parent = getpid(), pid = fork();
     if (pid < 0) {
         log_error("cannot start the %s: %s", c->role, strerror(errno));
-        stop(s, EXIT_FAILURE);
+        give_up(s);
         return;
     }
     if (pid) {
@@ -85,7 +89,9 @@ static void on_death(supervisor *s, child *c, int status) {
     c->n_failed_starts = failed_start ? c->n_failed_starts + 1 : 0;
     /* A first start that fails has said why, and would fail again. A later one may only need time. */
     if (failed_start && (c->n_starts == 1 || c->n_failed_starts == MAX_FAILED_STARTS)) {
-        stop(s, EXIT_FAILURE);
+        if (c->n_starts > 1)
+            log_error("the %s failed to start %d times in a row; giving up", c->role, MAX_FAILED_STARTS);
+        give_up(s);
         return;
     }
     bool steady = clock_ns() - c->started_ns > STEADY_SECONDS * SECOND_NS;
@@ -119,7 +125,7 @@ static void run(supervisor *s) {
         uint64_t wait_ns = spawn_due(s);
         struct timespec timeout = {(time_t)(wait_ns / SECOND_NS), (long)(wait_ns % SECOND_NS)};
         int received = sigtimedwait(&s->signals, NULL, &timeout);
-        if (received > 0 && received != SIGCHLD) stop(s, EXIT_SUCCESS);
+        if (received > 0 && received != SIGCHLD) stop(s, EXIT_SUCCESS, SIGTERM);
         reap(s);
     }
     pid_t worker = s->children[WORKER].pid;
@@ -135,6 +141,8 @@ int supervise(const router_config *router, const worker_config *worker) {
     sigaction(SIGHUP, NULL, &hangup);
     if (hangup.sa_handler != SIG_IGN) sigaddset(&s.signals, SIGHUP); /* nohup is obeyed. */
     sigprocmask(SIG_BLOCK, &s.signals, NULL);
+    signal(SIGPIPE, SIG_IGN); /* A log reader that goes away ends no process. */
+    signal(SIGCHLD, SIG_DFL); /* If the parent ignored it, deaths would go unseen. */
 
     char folder[] = "/tmp/ballast-XXXXXX";
     if (!mkdtemp(folder)) {
