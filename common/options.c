@@ -92,7 +92,8 @@ static bool parse_option(const option_group *groups, int argc, char **argv, int 
         *(bool *)field = !negated;
         return true;
     }
-    if (++*at == argc) return err_set(err, "--%s needs a value", o->name);
+    /* In `--api-key $UNSET --port 80` the next option must not become the key. */
+    if (++*at == argc || !strncmp(argv[*at], "--", 2)) return err_set(err, "--%s needs a value", o->name);
     return parse_value(o, argv[*at], field, err);
 }
 

@@ -11,7 +11,7 @@ typedef struct {
 } cgroup_version;
 
 static const cgroup_version versions[] = {
-    {"0::", "/sys/fs/cgroup", "memory.max", "memory.current", "\nactive_file ", "\ninactive_file "},
+    {"\n0::", "/sys/fs/cgroup", "memory.max", "memory.current", "\nactive_file ", "\ninactive_file "},
     {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "\ntotal_active_file ",
      "\ntotal_inactive_file "},
 };
