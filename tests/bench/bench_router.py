@@ -1,6 +1,6 @@
 """Times the router against a simulated worker: first-token latency, streamed tokens a second, and idle cost.
 
-PYTHONPATH=tests/router python tests/bench/bench_router.py [CHECKPOINT_FOLDER]
+PYTHONPATH=tests python tests/bench/bench_router.py [CHECKPOINT_FOLDER]
 """
 
 import json
@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from router_rig import CHAT, HELLO, ROOT, TINY, Rig
+from rig import CHAT, HELLO, ROOT, TINY, Rig
 
 N_STREAMS, N_TOKENS = 1000, 1000
 
@@ -23,10 +23,10 @@ def cpu_seconds(pid: int) -> float:
 
 
 def report_idle(rig: Rig) -> None:
-    before = cpu_seconds(rig.router.pid)
+    before = cpu_seconds(rig.process.pid)
     time.sleep(3)
-    share = (cpu_seconds(rig.router.pid) - before) / 3
-    pages = int(Path(f"/proc/{rig.router.pid}/statm").read_text().split()[1])
+    share = (cpu_seconds(rig.process.pid) - before) / 3
+    pages = int(Path(f"/proc/{rig.process.pid}/statm").read_text().split()[1])
     print(f"idle: {share:.2%} of a core, {pages * os.sysconf('SC_PAGESIZE') / 2**20:.0f} MiB resident")
 
 
@@ -53,9 +53,9 @@ def report_streams(rig: Rig, label: str, flags: list[str]) -> None:
     body = rig.folder / "body"
     body.write_text(json.dumps({"messages": HELLO, "max_tokens": N_TOKENS, "stream": True, "ignore_eos": True}))
     command = ["h2load", f"-n{N_STREAMS}", *flags, "-d", str(body), rig.url + CHAT]
-    tokens, cpu, began = rig.get("/admin/status")["tokens"]["generated"], cpu_seconds(rig.router.pid), time.monotonic()
+    tokens, cpu, began = rig.get("/admin/status")["tokens"]["generated"], cpu_seconds(rig.process.pid), time.monotonic()
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    wall, cpu = time.monotonic() - began, cpu_seconds(rig.router.pid) - cpu
+    wall, cpu = time.monotonic() - began, cpu_seconds(rig.process.pid) - cpu
     tokens = rig.get("/admin/status")["tokens"]["generated"] - tokens
     assert re.search(f"{N_STREAMS} succeeded, 0 failed", output) and tokens == N_STREAMS * N_TOKENS, output
     print(f"{N_STREAMS} streams, {label}: {tokens / wall:,.0f} tokens a second on {cpu / wall:.0%} of a core")
@@ -68,7 +68,7 @@ def main() -> None:
     for step_us in 4000, 0:
         with Rig() as rig:
             rig.add_worker(*flags, "--step-us", str(step_us), model=model, scripted=False)
-            os.sched_setaffinity(rig.router.pid, {min(os.sched_getaffinity(0))})
+            os.sched_setaffinity(rig.process.pid, {min(os.sched_getaffinity(0))})
             report_streams(rig, f"{step_us} us steps, HTTP/2 on 10 connections", ["-c10", f"-m{N_STREAMS // 10}"])
             report_streams(rig, f"{step_us} us steps, HTTP/1.1", ["--h1", f"-c{N_STREAMS}"])
     with Rig() as rig:

@@ -8,7 +8,7 @@ import subprocess
 
 import openai
 import pytest
-from router_rig import CHAT, COMPLETIONS, END_OF_TEXT, HELLO, IM_END, IM_START, TINY, Rig, parse_events, wait_for
+from rig import CHAT, COMPLETIONS, END_OF_TEXT, HELLO, IM_END, IM_START, TINY, Rig, parse_events, wait_for
 
 
 @pytest.fixture(scope="module")

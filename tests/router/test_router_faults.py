@@ -1,17 +1,11 @@
 """Clients that leave or stall, workers that fail, and shutdown."""
 
-import json
 import signal
-import socket
 
 import httpx
 import openai
 import pytest
-from router_rig import CHAT, COMPLETIONS, HELLO, Rig, parse_events, wait_for
-
-
-def health(rig):
-    return rig.http.get("/health").status_code
+from rig import CHAT, COMPLETIONS, HELLO, Rig, parse_events, wait_for
 
 
 def held_stream(rig, at, **options):
@@ -26,17 +20,6 @@ def read_until(pieces, enough, text=""):
     return text
 
 
-def send_raw(rig, body):
-    connection = socket.socket()
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
-    connection.connect(("127.0.0.1", rig.port))
-    data = json.dumps(body).encode()
-    connection.sendall(
-        f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-    )
-    return connection
-
-
 def test_nothing_is_served_before_a_usable_worker():
     with Rig() as rig:
         rig.add_worker("--protocol", "999", state="refused")
@@ -46,7 +29,7 @@ def test_nothing_is_served_before_a_usable_worker():
         assert rig.get("/admin/status")["model"] is None
         rig.add_worker()
         rig.add_worker("--name", "another", state="refused")
-        assert health(rig) == 200 and rig.post(COMPLETIONS, prompt="a")["model"] == "sim"
+        assert rig.health() == 200 and rig.post(COMPLETIONS, prompt="a")["model"] == "sim"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -56,7 +39,7 @@ def test_a_client_may_leave_in_any_state(stream):
         seeds = [rig.script(fault="hold", at=at) for at in (0, 3, 0)]
         connections = []
         for seed, n in zip(seeds, (1, 1, 20), strict=True):
-            connections.append(send_raw(rig, {"messages": HELLO, "seed": seed, "n": n, "stream": stream}))
+            connections.append(rig.send_raw(CHAT, {"messages": HELLO, "seed": seed, "n": n, "stream": stream}))
             wait_for(lambda seed=seed: rig.submits(seed))
         wait_for(lambda: [rig.requests()[state] for state in ("running", "waiting", "queued")] == [2, 8, 12])
         for connection, seed, n_submitted in reversed([*zip(connections, seeds, (1, 1, 8), strict=True)]):
@@ -80,7 +63,7 @@ def test_a_slow_reader_is_paused_resumed_and_at_last_dropped():
         rig.add_worker("--max-model-len", "1000000", "--step-us", "2000")
         seed = rig.script(per_step=16)
         body = {"messages": HELLO, "seed": seed, "stream": True, "logprobs": True, "top_logprobs": 20}
-        with send_raw(rig, body) as connection:
+        with rig.send_raw(CHAT, body) as connection:
             wait_for(lambda: rig.controls(seed) == ["pause"])
             while "resume" not in rig.controls(seed):
                 assert connection.recv(1 << 20)
@@ -112,7 +95,7 @@ def test_a_stream_continues_on_the_next_worker(fault):
             pieces = response.iter_text()
             text = read_until(pieces, lambda text: text.count("\n\n") == 7)
             first.send_signal(fault)
-            wait_for(lambda: health(rig) == 503, seconds=2 if fault == signal.SIGKILL else 30)
+            wait_for(lambda: rig.health() == 503, seconds=2 if fault == signal.SIGKILL else 30)
             assert rig.get("/v1/models")["data"] and rig.requests()["queued"] == 1
             (rig.folder / f"{body['seed']}.json").unlink()
             if fault == signal.SIGKILL:
@@ -162,11 +145,11 @@ def test_shutdown_lets_open_streams_finish():
         with held_stream(rig, 1)[1] as response:
             pieces = response.iter_text()
             text = next(pieces)
-            rig.router.terminate()
+            rig.process.terminate()
             wait_for(lambda: "stopping" in rig.log())
             worker.send_signal(signal.SIGUSR1)
             assert len(parse_events(text + "".join(pieces))) == 20
-        assert rig.router.wait(timeout=10) == 0
+        assert rig.process.wait(timeout=10) == 0
 
 
 @pytest.mark.parametrize("seconds", ["1", "1000"])
@@ -174,9 +157,9 @@ def test_the_deadline_or_a_second_signal_ends_the_drain(seconds):
     with Rig("--drain-seconds", seconds) as rig:
         rig.add_worker()
         with held_stream(rig, 1)[1] as response:
-            rig.router.terminate()
+            rig.process.terminate()
             wait_for(lambda: "stopping" in rig.log())
             if seconds == "1000":
-                rig.router.send_signal(signal.SIGINT)
+                rig.process.send_signal(signal.SIGINT)
             read_until(response.iter_text(), lambda text: "shutting_down" in text)
-        assert rig.router.wait(timeout=10) == 0
+        assert rig.process.wait(timeout=10) == 0

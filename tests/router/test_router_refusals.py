@@ -7,7 +7,7 @@ import threading
 
 import httpx
 import pytest
-from router_rig import CHAT, COMPLETIONS, HELLO, Rig, wait_for
+from rig import CHAT, COMPLETIONS, HELLO, Rig, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import pty
-import re
 import select
 import signal
 import socket
@@ -13,12 +12,11 @@ import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
+from rig import BUILD, Server
 
-ROUTERCTL = Path(os.environ.get("BALLAST_BUILD", "build")) / "bin/routerctl"
-TINY = Path(__file__).parents[1] / "fixtures/tiny-hybrid"
+ROUTERCTL = BUILD / "bin/routerctl"
 HOSTILE = "a\x1b]0;title\x07\x9b2J\x00b"
 POOL = {"pages": 4096, "reserved": 1024, "cached": 2048, "page_bytes": 1 << 16}
 WORKER = {"id": "3f9c", "host": "box", "pid": 4242, "state": "ready", "device": "cpu", "running": 8, "pool": POOL}
@@ -382,21 +380,10 @@ def test_bench_never_folds_a_failure_into_a_rate(mock, reply, cause):
 
 
 @pytest.fixture(scope="module")
-def real(tmp_path_factory):
+def real():
     """The arguments that reach a real server on the tiny model."""
-    log = tmp_path_factory.mktemp("server") / "log"
-    command = [ROUTERCTL.with_name("ballast"), "serve", TINY, "--port=0", "--device=cpu", "--threads=1", "--api-key=k"]
-    with log.open("wb") as stderr, subprocess.Popen(command, stderr=stderr) as server:
-        try:
-            deadline = time.monotonic() + 60
-            while not (url := re.search(r"listening on (\S+)\n", log.read_text())) or (
-                routerctl("status", "--url", url[1], "--api-key=k").returncode
-            ):
-                assert time.monotonic() < deadline, log.read_text()
-                time.sleep(0.05)
-            yield "--url", url[1], "--api-key=k"
-        finally:
-            server.terminate()
+    with Server(key="k") as server:
+        yield "--url", server.url, "--api-key=k"
 
 
 def test_real_workers_and_chat(real):

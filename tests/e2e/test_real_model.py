@@ -1,0 +1,48 @@
+"""Trained weights, which the server fetches from the hub by name."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+from rig import BUILD, ROOT, Exited, Server
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
+
+
+@pytest.fixture(scope="module")
+def real():
+    try:
+        server = Server("--threads=2", "--max-model-len=512", model=MODEL, seconds=900)
+    except Exited as error:
+        if f"error ballast: {MODEL}" not in str(error):
+            raise
+        pytest.skip(f"{MODEL} is neither cached nor downloadable: {str(error).splitlines()[-1]}")
+    with server:
+        yield server
+
+
+def test_eight_clients_get_right_answers(real):
+    def ask(country):
+        messages = [{"role": "user", "content": f"What is the capital of {country}?"}]
+        stream = client.chat.completions.create(
+            model=MODEL, messages=messages, temperature=0, max_tokens=10, stream=True
+        )
+        return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+    with (
+        openai.OpenAI(base_url=f"{real.url}/v1", api_key="unused", max_retries=0) as client,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        answers = list(pool.map(ask, 2 * list(CAPITALS)))
+    assert answers[:4] == answers[4:]
+    assert all(city in answer for city, answer in zip(CAPITALS.values(), answers, strict=False)), answers
+
+
+def test_its_logits_match_transformers(real):
+    snapshot = Path(real.await_log(r"its files are in (.*)\n")[1])
+    command = [BUILD / "tests/bin/test_parity", "cpu", snapshot, ROOT / "tests/fixtures/smollm2/reference.safetensors"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout + result.stderr
