@@ -4,8 +4,7 @@ set -euo pipefail
 cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.."
 
 BUNDLE=build-gpu-check
-PROGRAMS=(test_card_device test_card_heads test_card_ops test_card_sample test_parity test_same_bytes
-    bench_card bench_step)
+PROGRAMS=(test_card_{device,heads,ops,sample} test_parity test_same_bytes bench_card bench_step)
 MAX_BUNDLE_MIB=48 # With the working tree, it stays under 64 MiB.
 DEADLINE_S=460
 
@@ -94,7 +93,7 @@ run_stages() {
     stage parity 40 "$BUNDLE/bin/test_parity" cuda
     stage same-bytes 80 "$BUNDLE/bin/test_same_bytes" cuda
     timing operations 60 "$BUNDLE/bin/bench_card"
-    timing steps 150 "$BUNDLE/bin/bench_step"
+    timing steps 150 "$BUNDLE/bin/bench_step" tests/gpu/qwen-27b --device cuda --prefill 8192 --context 1024
     LD_LIBRARY_PATH=$machine_libraries timing pytorch 90 python3 tests/gpu/torch_baseline.py "$work/operations.log"
 }
 
