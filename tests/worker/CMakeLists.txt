@@ -5,6 +5,6 @@ target_compile_definitions(harness_emulated PRIVATE EMULATED=1)
 target_link_libraries(harness_emulated PUBLIC worker kernels_cuda_emulated)
 
 foreach(name parity same_bytes)
-  ballast_test(${name} SOURCES test_${name}.c LIBS harness)
+  ballast_test(${name} PORTABLE SOURCES test_${name}.c LIBS harness)
   ballast_test(cuda_${name} SOURCES test_${name}.c LIBS harness_emulated LABELS cuda-emulated)
 endforeach()
