@@ -28,6 +28,8 @@ if(BALLAST_SANITIZE)
     "$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-fno-omit-frame-pointer>")
   add_link_options(-fsanitize=address,undefined)
 endif()
+# For the files whose plain loops touch every weight at start-up. Neither flag changes a result.
+set(VECTORISE -O3 -fno-trapping-math)
 
 include(cmake/libraries.cmake)
 

@@ -35,16 +35,44 @@ op_part op_plain_part(op_type type, int n_rows, const void *data, size_t stride_
     return (op_part){.type = type, .n_rows = n_rows, .data = data, .stride_bytes = stride_bytes};
 }
 
+/* The callers below pass constants, which lets the compiler vectorise these two. */
+#define SPECIALISED static inline __attribute__((always_inline))
+
+SPECIALISED void read_plain(op_type type, const op_part *part, layout_span span, float *restrict values) {
+    for (int r = 0; r < span.n_rows; r++) {
+        const char *row = (const char *)part->data + (span.first_row + r) * part->stride_bytes;
+        for (size_t c = 0; c < (size_t)span.n_columns; c++) *values++ = op_load(type, row, span.first_column + c);
+    }
+}
+
+SPECIALISED void read_unpacked(weight_layout l, const layout_rows *rows, size_t n, float *restrict values) {
+    for (size_t first = 0; first < n; first += l.group) {
+        size_t block = first / layout_block(l), group = first / l.group;
+        layout_rows one = {rows->codes + first, rows->scales + block, rows->min_scales + block,
+                           rows->sub_scales + group, rows->offsets + group};
+        for (size_t i = 0; i < (size_t)l.group; i++) values[first + i] = layout_value(l, &one, i);
+    }
+}
+
 void op_part_read(const op_part *part, layout_span span, float *values) {
     if (part->layout.kind == LAYOUT_PLAIN) {
-        for (int r = 0; r < span.n_rows; r++) {
-            const char *row = (const char *)part->data + (span.first_row + r) * part->stride_bytes;
-            for (int c = 0; c < span.n_columns; c++) *values++ = op_load(part->type, row, span.first_column + c);
+        switch (part->type) {
+        case OP_BF16: read_plain(OP_BF16, part, span, values); break;
+        case OP_F16: read_plain(OP_F16, part, span, values); break;
+        default: read_plain(OP_F32, part, span, values);
         }
         return;
     }
+    size_t n = (size_t)span.n_rows * span.n_columns;
     layout_rows rows = layout_rows_new(span.n_rows, span.n_columns);
     part->unpack(part, span, &rows);
-    for (size_t i = 0; i < (size_t)span.n_rows * span.n_columns; i++) values[i] = layout_value(part->layout, &rows, i);
+    /* The layouts that heads come in, which the drafter's copy is made from. */
+    const weight_layout int8 = {LAYOUT_INT8, 32, OP_F16}, int6 = {LAYOUT_INT6_K, 16, OP_F16};
+    if (layout_equal(part->layout, int8))
+        read_unpacked(int8, &rows, n, values);
+    else if (layout_equal(part->layout, int6))
+        read_unpacked(int6, &rows, n, values);
+    else
+        read_unpacked(part->layout, &rows, n, values);
     layout_rows_free(&rows);
 }

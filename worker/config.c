@@ -1,5 +1,7 @@
 #include "worker/config.h"
 
+#include "model/checkpoint/dummy.h"
+
 const worker_config worker_defaults = {.model = "Qwen/Qwen3.5-0.8B", .horizon = 2048, .prefix_caching = true};
 
 #define AT(field) offsetof(worker_config, field)
@@ -8,6 +10,10 @@ const option worker_options[] = {
     {"revision", OPTION_TEXT, AT(revision), "REV", "Branch, tag or commit of a model on the hub.", 0, 0},
     {"served-model-name", OPTION_TEXT, AT(served_name), "NAME", "The name that clients ask for. Default: MODEL.", 0, 0},
     {"load-format", OPTION_CHOICE, AT(load_format), "auto|dummy", "dummy uses random weights, for timing.", 0, 0},
+    {"dummy-format", OPTION_CHOICE, AT(dummy_format), DUMMY_FORMAT_NAMES,
+     "What random weights imitate. auto follows config.json.", 0, 0},
+    {"quantization", OPTION_CHOICE, AT(quantization), "none|int8|int4", "Quantise a 16-bit checkpoint as it loads.", 0,
+     0},
     {"device", OPTION_CHOICE, AT(device), "auto|cpu|cuda", "auto takes a GPU if there is one.", 0, 0},
     {"threads", OPTION_INT, AT(n_threads), "N", "CPU threads. Default: one per core that this process may use.", 1,
      1024},

@@ -7,13 +7,14 @@
 
 enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 enum { LOAD_AUTO, LOAD_DUMMY };
+enum { QUANTIZATION_NONE, QUANTIZATION_INT8, QUANTIZATION_INT4 };
 
 typedef struct {
     const char *model;  /* As the user named it. */
     const char *folder; /* Where its files are. */
     const char *revision;
     const char *served_name;
-    int load_format;
+    int load_format, dummy_format, quantization;
     int device;
     int n_threads;
     int max_model_len, max_seqs, max_rows, max_chunk;

@@ -27,7 +27,7 @@ struct engine {
 
 /* ---- Start-up ---- */
 
-static bool plan_memory(budget *b, const worker_config *config, const model_config *model, const safetensors *files,
+static bool plan_memory(budget *b, const worker_config *config, const model_config *model, checkpoint *files,
                         const device *dev, errmsg *err) {
     uint64_t weight_bytes, available = dev->info.memory_bytes;
     if (dev->info.host_memory && !host_memory_available("", &available, err)) return false;
@@ -36,19 +36,21 @@ static bool plan_memory(budget *b, const worker_config *config, const model_conf
 }
 
 /* The test suite runs the CPU's kernels themselves, but may never have met this card, driver and library. */
-static bool check_device(const worker_config *config, const device *dev, const op_shape *shape, errmsg *err) {
+static bool check_device(const worker_config *config, const device *dev, const op_shape *shape, unsigned layouts,
+                         errmsg *err) {
     if (dev->info.host_memory || config->skip_self_check) return true;
     uint64_t start_ns = clock_ns();
-    if (!op_check(dev->ops, &dev->options, shape, &(op_check_config){0}, err))
+    if (!op_check(dev->ops, &dev->options, shape, &(op_check_config){.layouts = layouts}, err))
         return err_prefix(err, "the GPU failed its self-check");
     log_info("the GPU passed its self-check in %.1f s", (double)(clock_ns() - start_ns) / SECOND_NS);
     return true;
 }
 
-static bool load(engine *e, const worker_config *config, const model_config *model, const safetensors *files,
+static bool load(engine *e, const worker_config *config, const model_config *model, checkpoint *files,
                  const device *dev, errmsg *err) {
     budget b;
-    if (!plan_memory(&b, config, model, files, dev, err) || !check_device(config, dev, &b.shape, err)) return false;
+    if (!plan_memory(&b, config, model, files, dev, err) || !check_device(config, dev, &b.shape, files->layouts, err))
+        return false;
     if (!dev->ops->prepare(dev->handle, &b.shape, err) || !weights_load(&e->weights, dev, model, files, false, err))
         return false;
     if (!(e->runner = runner_new(dev, &e->weights, &b.shape, &b.sched, err))) return false;
@@ -64,11 +66,10 @@ static bool load(engine *e, const worker_config *config, const model_config *mod
 engine *engine_new(const worker_config *config, const device *dev, errmsg *err) {
     engine *e = mem_zalloc(1, sizeof *e);
     model_config model;
-    safetensors *files = NULL;
+    checkpoint files = {0};
     bool ok = model_config_read(&model, config->folder, err) && model_texts_read(&e->card.texts, config->folder, err) &&
-              (config->load_format == LOAD_DUMMY || (files = safetensors_open(config->folder, err))) &&
-              load(e, config, &model, files, dev, err);
-    safetensors_close(files);
+              checkpoint_open(&files, config, &model, err) && load(e, config, &model, &files, dev, err);
+    checkpoint_close(&files);
     if (ok) return e;
     engine_free(e);
     return NULL;

@@ -1,270 +1,242 @@
-/* One walk over the model's tensors, run twice: first to check and count them, then to load them. */
+/* One walk over the model's weights, run twice: first to check and count them, then to load them. */
 #include "worker/weights.h"
 
-#include "common/buf.h"
-#include "common/half.h"
 #include "common/log.h"
+#include "common/mem.h"
 #include "common/util.h"
+#include "model/checkpoint/dummy.h"
+#include "model/checkpoint/quantize.h"
 
-#include <math.h>
-#include <stdio.h>
-#include <string.h>
+#include <stdlib.h>
 
-/* A random matrix's rows are overlapping windows of one array, this many elements apart. */
-enum { DUMMY_STEP = 8, PROGRESS_SECONDS = 5 };
+enum { PROGRESS_SECONDS = 2 };
 
 typedef struct {
     const device *dev;
     const model_config *config;
-    const safetensors *files;
+    checkpoint *files;
     bool loading, mtp;
     weights *w;
-    const char *root; /* Of the text model's tensor names. */
-    char scope[96];   /* What precedes the names being read. */
-    bool *used;       /* For each tensor of the files. */
-    VEC(uint16_t) random;
+    int layer;
+    bool drafting; /* The walk has reached the MTP head. */
+    layout_kind head_layout;
     op_attention_layer rope; /* What every attention layer starts from. */
-    uint64_t n_bytes;
+    uint64_t n_bytes, reported_ns;
     errmsg *err;
     bool failed; /* Sticks, so that the walk reads straight through. */
 } loader;
 
 typedef struct {
-    const char *name;
+    weight_role role;
     int n_rows;
-} named_rows;
+} matrix_rows;
 
-static bool has_shape(const tensor *t, int64_t n_rows, int64_t n_columns) {
-    int64_t rest = 1;
-    for (int i = 1; i < t->n_dims; i++) rest *= t->shape[i];
-    return t->n_dims && t->shape[0] == n_rows && rest == n_columns;
+static void release(loader *l, weight_role role) {
+    weight_source *source = l->files->source;
+    source->release(source, (weight_id){role, l->layer}, l->loading && !l->drafting ? &l->w->digest : NULL);
 }
 
-static const tensor *find(loader *l, const char *suffix, int n_rows, int n_columns) {
-    char name[192];
-    size_t n;
-    snprintf(name, sizeof name, "%s%s", l->scope, suffix);
-    const tensor *t = safetensors_find(l->files, name);
-    if (!t)
-        err_set(l->err, "the checkpoint has no tensor %s", name);
-    else if (t->type > TENSOR_BF16)
-        err_set(l->err, "tensor %s is %s; only BF16, F16 and F32 are supported", name, t->type_name);
-    else if (!has_shape(t, n_rows, n_columns))
-        err_set(l->err, "tensor %s does not have the shape [%d, %d] that config.json calls for", name, n_rows,
-                n_columns);
-    else {
-        l->used[t - safetensors_list(l->files, &n)] = true;
-        return t;
+/* ---- Matrices ---- */
+
+static bool device_runs(const loader *l, layout_kind kind) {
+    return kind == LAYOUT_PLAIN || l->dev->info.layouts >> kind & 1;
+}
+
+/* What to quantise a part to; LAYOUT_PLAIN leaves it as it is. Errors in the vocabulary's matrices reach the logits
+ * undiluted, and those in b and a compound in the recurrent state. */
+static layout_kind quantization_for(const loader *l, weight_role role, layout_kind found) {
+    bool vocabulary = role == ROLE_EMBEDDING || role == ROLE_HEAD;
+    if (l->drafting) {
+        layout_kind rough = vocabulary ? LAYOUT_INT4 : found == LAYOUT_PLAIN ? LAYOUT_INT8 : LAYOUT_PLAIN;
+        return device_runs(l, rough) ? rough : LAYOUT_PLAIN;
     }
-    l->failed = true;
-    return NULL;
+    if (l->files->quantization == QUANTIZATION_NONE || role == ROLE_GDN_B || role == ROLE_GDN_A) return LAYOUT_PLAIN;
+    return l->files->quantization == QUANTIZATION_INT8 || vocabulary ? LAYOUT_INT8 : LAYOUT_INT4;
 }
 
-static op_type type_of(const tensor *t) {
-    return t->type == TENSOR_F32 ? OP_F32 : t->type == TENSOR_F16 ? OP_F16 : OP_BF16;
+static bool choose_part(loader *l, weight_role role, int k, const op_part *found, op_part *part) {
+    if (l->files->quantization != QUANTIZATION_NONE && found->layout.kind != LAYOUT_PLAIN)
+        return err_set(l->err, "--quantization is for 16-bit checkpoints, and this one is already quantised");
+    layout_kind kind = quantization_for(l, role, found->layout.kind);
+    *part = kind == LAYOUT_PLAIN || k % QUANTIZE_GROUP ? *found : quantize_part(found, kind);
+    l->files->layouts |= 1u << part->layout.kind & LAYOUT_ALL;
+    return device_runs(l, part->layout.kind) ||
+           err_set(l->err, "%s has no kernels for %s weights", l->dev->info.name, layout_name(part->layout.kind));
 }
 
-static op_part part_of(const tensor *t, int n_rows, int k) {
-    return op_plain_part(type_of(t), n_rows, t->data, (size_t)k * op_type_bytes(type_of(t)));
+static void report_progress(loader *l) {
+    if (clock_ns() - l->reported_ns < PROGRESS_SECONDS * SECOND_NS) return;
+    log_info("loaded %.1f of %.1f GiB of weights", (double)l->n_bytes / GIB, (double)l->files->n_bytes / GIB);
+    l->reported_ns = clock_ns();
 }
 
-static void done_with(loader *l, const tensor *t) {
-    if (!t) return;
-    tensor_digest_add(&l->w->digest, t);
-    tensor_release(t);
-}
-
-static void fill_random(loader *l, size_t n) {
-    for (uint64_t seed = l->random.n; l->random.n < n;) vec_push(&l->random, bf16_from_f32(0.03f * rng_signed(&seed)));
-}
-
-/* Stacks the named tensors, which end at a NULL name. */
-static const op_matrix *matrix(loader *l, op_matrix_kind kind, int k, const named_rows *names) {
+/* Stacks the rows, which end at an entry with none. */
+static const op_matrix *matrix(loader *l, op_matrix_kind kind, int k, const matrix_rows *rows) {
+    weight_source *source = l->files->source;
     op_matrix_desc desc = {.kind = kind, .k = k};
-    const tensor *tensors[COUNT_OF(desc.parts)] = {0};
-    for (; names[desc.n_parts].name; desc.n_parts++) desc.n += names[desc.n_parts].n_rows;
-    if (!l->files && l->loading) fill_random(l, (size_t)desc.n * DUMMY_STEP + k);
-    for (int i = 0; i < desc.n_parts && !l->failed; i++) {
-        if (!l->files)
-            desc.parts[i] = op_plain_part(OP_BF16, names[i].n_rows, l->random.at, DUMMY_STEP * sizeof(uint16_t));
-        else if ((tensors[i] = find(l, names[i].name, names[i].n_rows, k)))
-            desc.parts[i] = part_of(tensors[i], names[i].n_rows, k);
+    op_part found[COUNT_OF(desc.parts)];
+    for (int i = 0; rows[i].n_rows && !l->failed; i++) {
+        l->failed = !source->matrix(source, (weight_id){rows[i].role, l->layer}, rows[i].n_rows, k, &found[i], l->err);
+        if (l->failed) break;
+        l->failed = !choose_part(l, rows[i].role, k, &found[i], &desc.parts[desc.n_parts++]);
+        desc.n += rows[i].n_rows;
     }
-    if (l->failed) return NULL;
     desc.n = op_aligned(desc.n);
-    l->n_bytes += l->dev->ops->matrix_bytes(l->dev->handle, &desc);
-    if (!l->loading) return NULL;
-
-    const op_matrix *m = l->dev->ops->matrix_new(l->dev->handle, &desc, l->err);
-    l->failed = !m;
-    for (int i = 0; i < desc.n_parts; i++) done_with(l, tensors[i]);
+    const op_matrix *m = NULL;
+    if (!l->failed) l->n_bytes += l->dev->ops->matrix_bytes(l->dev->handle, &desc);
+    if (!l->failed && l->loading) l->failed = !(m = l->dev->ops->matrix_new(l->dev->handle, &desc, l->err));
+    for (int i = 0; i < desc.n_parts; i++) release(l, rows[i].role);
+    if (kind == OP_MATRIX_VOCAB) l->head_layout = desc.parts[0].layout.kind;
+    if (m) report_progress(l);
     return m;
 }
 
-#define MATRIX(l, kind, k, ...) matrix(l, kind, k, (const named_rows[]){__VA_ARGS__, {0}})
+#define MATRIX(l, kind, k, ...) matrix(l, kind, k, (const matrix_rows[]){__VA_ARGS__, {0}})
 
-/* Takes the values. */
-static const float *upload(loader *l, float *values, int n) {
+/* ---- Vectors ---- */
+
+static const float *upload(loader *l, const float *values, int n) {
     const op_backend *ops = l->dev->ops;
     size_t n_bytes = (size_t)n * sizeof *values;
-    float *to = NULL;
     l->n_bytes += ROUND_UP(n_bytes, 4 * KIB);
-    if (l->loading && !l->failed) {
-        if ((to = ops->alloc(l->dev->handle, n_bytes, l->err))) ops->upload(l->dev->handle, to, values, n_bytes);
-        l->failed = !to || !ops->wait(l->dev->handle, l->err);
-    }
-    free(values);
+    if (!l->loading || l->failed) return NULL;
+    float *to = ops->alloc(l->dev->handle, n_bytes, l->err);
+    if (to) ops->upload(l->dev->handle, to, values, n_bytes);
+    l->failed = !to || !ops->wait(l->dev->handle, l->err);
     return to;
 }
 
-/* A small tensor [n_rows, n_columns] as FP32 on the host, transposed. With no files, every value is `dummy`. */
-static float *read_values(loader *l, const char *name, int n_rows, int n_columns, float dummy) {
-    float *values = mem_zalloc((size_t)n_rows * n_columns, sizeof *values);
-    const tensor *t = l->files && !l->failed ? find(l, name, n_rows, n_columns) : NULL;
-    if (!l->loading) return values;
-    for (int r = 0; r < n_rows; r++)
-        for (int c = 0; c < n_columns; c++)
-            values[c * n_rows + r] = t ? op_load(type_of(t), t->data, (size_t)r * n_columns + c) : dummy;
-    done_with(l, t);
-    return values;
+/* A small tensor [n_rows, n_columns], transposed. */
+static const float *table(loader *l, weight_role role, int n_rows, int n_columns) {
+    if (l->failed) return NULL;
+    weight_source *source = l->files->source;
+    int n = n_rows * n_columns;
+    float *values = mem_zalloc(n, 2 * sizeof *values), *transposed = values + n;
+    l->failed = !source->values(source, (weight_id){role, l->layer}, n_rows, n_columns, values, l->err);
+    if (!l->failed) release(l, role);
+    for (int i = 0; i < n; i++) transposed[i % n_columns * n_rows + i / n_columns] = values[i];
+    const float *on_device = upload(l, transposed, n);
+    free(values);
+    return on_device;
 }
 
-static const float *vector(loader *l, const char *name, int n_rows, int n_columns, float dummy) {
-    return upload(l, read_values(l, name, n_rows, n_columns, dummy), n_rows * n_columns);
-}
+static const float *vector(loader *l, weight_role role, int n) { return table(l, role, n, 1); }
 
-static const float *norm(loader *l, const char *name, int n) {
-    bool centred = l->config->zero_centred_norms;
-    float *values = read_values(l, name, n, 1, centred ? 0 : 1);
-    for (int i = 0; centred && i < n; i++) values[i] += 1;
-    return upload(l, values, n);
-}
+/* ---- The model ---- */
 
 static void load_attention(loader *l, layer_weights *layer) {
     const attention_config *a = &l->config->attention;
     int hidden = l->config->hidden, q = a->n_heads * a->head_dim, kv = a->n_kv_heads * a->head_dim;
-    layer->mixer_in = MATRIX(l, OP_MATRIX_PLAIN, hidden, {"self_attn.q_proj.weight", a->gated ? 2 * q : q},
-                             {"self_attn.k_proj.weight", kv}, {"self_attn.v_proj.weight", kv});
-    layer->mixer_out = MATRIX(l, OP_MATRIX_PLAIN, q, {"self_attn.o_proj.weight", hidden});
+    layer->mixer_in = MATRIX(l, OP_MATRIX_PLAIN, hidden, {ROLE_Q, a->gated ? 2 * q : q}, {ROLE_K, kv}, {ROLE_V, kv});
+    layer->mixer_out = MATRIX(l, OP_MATRIX_PLAIN, q, {ROLE_O, hidden});
     if (!a->qk_norm) return;
-    layer->attention.q_norm = norm(l, "self_attn.q_norm.weight", a->head_dim);
-    layer->attention.k_norm = norm(l, "self_attn.k_norm.weight", a->head_dim);
+    layer->attention.q_norm = vector(l, ROLE_Q_NORM, a->head_dim);
+    layer->attention.k_norm = vector(l, ROLE_K_NORM, a->head_dim);
 }
 
 static void load_gdn(loader *l, layer_weights *layer) {
     const gdn_config *g = &l->config->gdn;
     int hidden = l->config->hidden, v = g->v_heads * g->v_dim, channels = 2 * g->k_heads * g->k_dim + v;
-    layer->mixer_in = MATRIX(l, OP_MATRIX_PLAIN, hidden, {"linear_attn.in_proj_qkv.weight", channels},
-                             {"linear_attn.in_proj_z.weight", v}, {"linear_attn.in_proj_b.weight", g->v_heads},
-                             {"linear_attn.in_proj_a.weight", g->v_heads});
-    layer->mixer_out = MATRIX(l, OP_MATRIX_PLAIN, v, {"linear_attn.out_proj.weight", hidden});
-    layer->gdn.conv = vector(l, "linear_attn.conv1d.weight", channels, OP_CONV_TAPS, 0.4f);
-    layer->gdn.dt_bias = vector(l, "linear_attn.dt_bias", g->v_heads, 1, -2);
-    layer->gdn.norm = vector(l, "linear_attn.norm.weight", g->v_dim, 1, 1);
-    float *decay = read_values(l, "linear_attn.A_log", g->v_heads, 1, 0);
-    for (int i = 0; i < g->v_heads; i++) decay[i] = -(float)exp((double)decay[i]);
-    layer->gdn.decay = upload(l, decay, g->v_heads);
+    layer->mixer_in = MATRIX(l, OP_MATRIX_PLAIN, hidden, {ROLE_GDN_QKV, channels}, {ROLE_GDN_Z, v},
+                             {ROLE_GDN_B, g->v_heads}, {ROLE_GDN_A, g->v_heads});
+    layer->mixer_out = MATRIX(l, OP_MATRIX_PLAIN, v, {ROLE_GDN_OUT, hidden});
+    layer->gdn.conv = table(l, ROLE_GDN_CONV, channels, OP_CONV_TAPS);
+    layer->gdn.dt_bias = vector(l, ROLE_GDN_DT_BIAS, g->v_heads);
+    layer->gdn.norm = vector(l, ROLE_GDN_NORM, g->v_dim);
+    layer->gdn.decay = vector(l, ROLE_GDN_DECAY, g->v_heads);
 }
 
 static void load_layer(loader *l, layer_weights *layer) {
     int hidden = l->config->hidden, intermediate = l->config->intermediate;
-    layer->mixer_norm = norm(l, "input_layernorm.weight", hidden);
+    layer->mixer_norm = vector(l, ROLE_MIXER_NORM, hidden);
     (layer->kind == LAYER_GDN ? load_gdn : load_attention)(l, layer);
-    layer->mlp_norm = norm(l, "post_attention_layernorm.weight", hidden);
-    layer->gate_up =
-        MATRIX(l, OP_MATRIX_GLU, hidden, {"mlp.gate_proj.weight", intermediate}, {"mlp.up_proj.weight", intermediate});
-    layer->down = MATRIX(l, OP_MATRIX_PLAIN, intermediate, {"mlp.down_proj.weight", hidden});
+    layer->mlp_norm = vector(l, ROLE_MLP_NORM, hidden);
+    layer->gate_up = MATRIX(l, OP_MATRIX_GLU, hidden, {ROLE_GATE, intermediate}, {ROLE_UP, intermediate});
+    layer->down = MATRIX(l, OP_MATRIX_PLAIN, intermediate, {ROLE_DOWN, hidden});
 }
 
 static void load_layers(loader *l) {
     const model_config *c = l->config;
-    l->rope.inv_freq = upload(l, mem_copy(c->rope.inv_freq, sizeof c->rope.inv_freq), c->attention.rope_dim / 2);
+    l->rope.inv_freq = upload(l, c->rope.inv_freq, c->attention.rope_dim / 2);
     l->rope.rope_boost = c->rope.attention_factor - 1;
 
     int n_attention = 0, n_gdn = 0;
-    uint64_t reported_ns = clock_ns();
-    for (int i = 0; i < c->n_layers && !l->failed; i++) {
+    for (l->layer = 0; l->layer < c->n_layers && !l->failed; l->layer++) {
         layer_weights *layer = &l->w->layers[l->w->n_layers++];
-        layer->kind = c->layers[i];
+        layer->kind = c->layers[l->layer];
         layer->attention = l->rope;
         if (layer->kind == LAYER_GDN)
             layer->gdn.index = n_gdn++;
         else
             layer->attention.index = n_attention++;
-        snprintf(l->scope, sizeof l->scope, "%slayers.%d.", l->root, i);
         load_layer(l, layer);
-        if (clock_ns() - reported_ns < PROGRESS_SECONDS * SECOND_NS) continue;
-        log_info("loaded %d of %d layers", i + 1, c->n_layers);
-        reported_ns = clock_ns();
     }
+}
+
+/* Reading the head is most of the cost of a draft, so the drafter has a 4-bit copy. */
+static const op_matrix *draft_head(loader *l) {
+    const model_config *c = l->config;
+    if (layout_code_bits(l->head_layout) == 4 || c->hidden % QUANTIZE_GROUP || !device_runs(l, LAYOUT_INT4))
+        return l->w->head;
+    return MATRIX(l, OP_MATRIX_VOCAB, c->hidden, {c->tied_embeddings ? ROLE_EMBEDDING : ROLE_HEAD, c->n_vocab});
 }
 
 static void load_mtp(loader *l) {
     const model_config *c = l->config;
     int kv = c->attention.n_kv_heads * c->attention.head_dim;
     mtp_weights *m = &l->w->mtp;
-    tensor_digest digest = l->w->digest;
-    snprintf(l->scope, sizeof l->scope, "mtp.");
-    m->token_norm = norm(l, "pre_fc_norm_embedding.weight", c->hidden);
-    m->hidden_norm = norm(l, "pre_fc_norm_hidden.weight", c->hidden);
-    m->final_norm = norm(l, "norm.weight", c->hidden);
-    m->stem = MATRIX(l, OP_MATRIX_PLAIN, 2 * c->hidden, {"fc.weight", c->hidden});
-    snprintf(l->scope, sizeof l->scope, "mtp.layers.0.");
+    l->drafting = true;
+    l->layer = c->n_layers;
+    m->token_norm = vector(l, ROLE_MTP_TOKEN_NORM, c->hidden);
+    m->hidden_norm = vector(l, ROLE_MTP_HIDDEN_NORM, c->hidden);
+    m->final_norm = vector(l, ROLE_MTP_FINAL_NORM, c->hidden);
+    m->stem = MATRIX(l, OP_MATRIX_PLAIN, 2 * c->hidden, {ROLE_MTP_STEM, c->hidden});
     m->layer.kind = LAYER_ATTENTION;
     m->layer.attention = l->rope;
     m->layer.attention.index = c->n_attention_layers;
     load_layer(l, &m->layer);
-    m->kv = MATRIX(l, OP_MATRIX_PLAIN, c->hidden, {"self_attn.k_proj.weight", kv}, {"self_attn.v_proj.weight", kv});
-    m->head = l->w->head;
+    m->kv = MATRIX(l, OP_MATRIX_PLAIN, c->hidden, {ROLE_K, kv}, {ROLE_V, kv});
+    m->head = draft_head(l);
     l->w->has_mtp = true;
-    l->w->digest = digest;
-}
-
-bool weights_have_mtp(const model_config *config, const safetensors *files) {
-    return files ? safetensors_find(files, "mtp.fc.weight") != NULL : config->n_gdn_layers > 0;
-}
-
-static bool may_go_unread(const loader *l, const char *name) {
-    return strstr(name, "visual.") || !strncmp(name, "mtp.", 4) || strstr(name, "rotary_emb.inv_freq") ||
-           (l->config->tied_embeddings && !strcmp(name, "lm_head.weight"));
 }
 
 static bool walk(loader *l) {
     const model_config *c = l->config;
-    size_t n_tensors = 0;
-    const tensor *tensors = l->files ? safetensors_list(l->files, &n_tensors) : NULL;
-    bool nested = l->files && safetensors_find(l->files, "model.language_model.embed_tokens.weight");
-    l->root = nested ? "model.language_model." : "model.";
-    l->used = mem_zalloc(n_tensors, sizeof *l->used);
-
-    snprintf(l->scope, sizeof l->scope, "%s", l->root);
-    l->w->head = l->w->embedding = MATRIX(l, OP_MATRIX_VOCAB, c->hidden, {"embed_tokens.weight", c->n_vocab});
-    l->w->final_norm = norm(l, "norm.weight", c->hidden);
+    l->w->head = l->w->embedding = MATRIX(l, OP_MATRIX_VOCAB, c->hidden, {ROLE_EMBEDDING, c->n_vocab});
+    l->w->final_norm = vector(l, ROLE_FINAL_NORM, c->hidden);
     load_layers(l);
-    l->scope[0] = '\0';
-    if (!c->tied_embeddings) l->w->head = MATRIX(l, OP_MATRIX_VOCAB, c->hidden, {"lm_head.weight", c->n_vocab});
+    if (!c->tied_embeddings) l->w->head = MATRIX(l, OP_MATRIX_VOCAB, c->hidden, {ROLE_HEAD, c->n_vocab});
     if (l->mtp) load_mtp(l);
-
-    for (size_t i = 0; i < n_tensors && !l->failed; i++)
-        if (!l->used[i] && !may_go_unread(l, tensors[i].name))
-            l->failed = !err_set(l->err, "tensor %s has no place in a %s model", tensors[i].name, c->architecture);
-    free(l->used);
-    free(l->random.at);
-    return !l->failed;
+    l->w->digest.low += l->files->quantization;
+    return !l->failed && l->files->source->check_all_used(l->files->source, l->err);
 }
 
-bool weights_measure(const device *dev, const model_config *config, const safetensors *files, bool mtp,
-                     uint64_t *n_bytes, errmsg *err) {
+bool checkpoint_open(checkpoint *files, const worker_config *options, const model_config *config, errmsg *err) {
+    *files = (checkpoint){.quantization = options->quantization};
+    if (options->load_format != LOAD_DUMMY && options->dummy_format != DUMMY_AUTO)
+        return err_set(err, "--dummy-format needs --load-format dummy");
+    files->source = options->load_format == LOAD_DUMMY ? dummy_source_open(config, options->dummy_format)
+                                                       : source_open(options->folder, config, err);
+    return files->source;
+}
+
+void checkpoint_close(checkpoint *files) {
+    if (files->source) files->source->close(files->source);
+}
+
+bool weights_measure(const device *dev, const model_config *config, checkpoint *files, bool mtp, uint64_t *n_bytes,
+                     errmsg *err) {
     weights unused = {0};
     loader l = {.dev = dev, .config = config, .files = files, .mtp = mtp, .w = &unused, .err = err};
+    files->layouts = 0;
     bool ok = walk(&l);
-    *n_bytes = l.n_bytes;
+    *n_bytes = files->n_bytes = l.n_bytes;
     return ok;
 }
 
-bool weights_load(weights *w, const device *dev, const model_config *config, const safetensors *files, bool mtp,
-                  errmsg *err) {
+bool weights_load(weights *w, const device *dev, const model_config *config, checkpoint *files, bool mtp, errmsg *err) {
     *w = (weights){0};
-    return walk(
-        &(loader){.dev = dev, .config = config, .files = files, .mtp = mtp, .loading = true, .w = w, .err = err});
+    loader l = {.dev = dev, .config = config, .files = files, .mtp = mtp, .loading = true, .w = w, .err = err};
+    l.reported_ns = clock_ns();
+    return walk(&l);
 }

@@ -1,8 +1,8 @@
 /* A checkpoint's tensors, arranged for the forward pass and placed on a device, which owns them. */
 #pragma once
 
-#include "model/checkpoint/config.h"
-#include "model/checkpoint/safetensors.h"
+#include "model/checkpoint/source.h"
+#include "worker/config.h"
 #include "worker/device.h"
 
 typedef struct {
@@ -34,13 +34,22 @@ typedef struct {
     tensor_digest digest;
 } weights;
 
-/* In all of these, `files` is NULL for random weights. */
+/* What weights are loaded from: a model's files, or random numbers. */
+typedef struct {
+    weight_source *source;
+    int quantization;
+    /* Set by weights_measure. */
+    unsigned layouts; /* Bit 1 << kind for each quantised layout that the device will hold. */
+    uint64_t n_bytes;
+} checkpoint;
+
+bool checkpoint_open(checkpoint *files, const worker_config *options, const model_config *config, errmsg *err);
+void checkpoint_close(checkpoint *files); /* Accepts a zeroed one. */
 
 /* Goes by the tensors: a checkpoint may declare a head that it lacks. */
-bool weights_have_mtp(const model_config *config, const safetensors *files);
+static inline bool weights_have_mtp(const checkpoint *files) { return files->source->has_mtp; }
 
 /* Checks that the files hold exactly the tensors that the config calls for, and allocates nothing. */
-bool weights_measure(const device *dev, const model_config *config, const safetensors *files, bool mtp,
-                     uint64_t *n_bytes, errmsg *err);
-bool weights_load(weights *w, const device *dev, const model_config *config, const safetensors *files, bool mtp,
-                  errmsg *err);
+bool weights_measure(const device *dev, const model_config *config, checkpoint *files, bool mtp, uint64_t *n_bytes,
+                     errmsg *err);
+bool weights_load(weights *w, const device *dev, const model_config *config, checkpoint *files, bool mtp, errmsg *err);

@@ -4,6 +4,7 @@
 #include "common/util.h"
 #include "model/checkpoint/fields.h"
 #include "model/checkpoint/files.h"
+#include "model/checkpoint/quantization.h"
 #include "model/checkpoint/rope.h"
 
 #include <string.h>
@@ -58,11 +59,6 @@ static const architecture *read_architecture(field_reader *r, const json_t *root
 static void refuse_unsupported(field_reader *r, const json_t *object) {
     static const char *const flags[] = {"attention_bias", "mlp_bias", "rope_interleaved"};
     static const char *const activations[] = {"hidden_act", "output_gate_type"};
-    const json_t *quantization = field_get(object, "quantization_config");
-    if (quantization) {
-        const json_t *method = field_get(quantization, "quant_method");
-        field_refuse(r, "quantization_config", method ? method : quantization, "; use BF16, F16 or F32 weights");
-    }
     if (field_int(r, object, "num_experts", 0, 0, INT_MAX))
         field_refuse(r, "num_experts", field_get(object, "num_experts"), "; use a dense model");
     for (size_t i = 0; i < COUNT_OF(flags); i++)
@@ -157,6 +153,8 @@ static void read_model(field_reader *r, model_config *c, const json_t *root) {
     if (!text) text = root;
     refuse_unsupported(r, root);
     refuse_unsupported(r, text);
+    quantization_read(r, &c->quant, text);
+    quantization_read(r, &c->quant, root);
 
     c->architecture = arch->name;
     c->hidden = read_width(r, text, "hidden_size", FIELD_REQUIRED, MAX_WIDTH);

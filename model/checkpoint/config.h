@@ -34,6 +34,15 @@ typedef struct {
     float attention_factor;                 /* Multiplies each cosine and sine. 1 but for YaRN. */
 } rope_config;
 
+typedef enum { QUANT_NONE, QUANT_FP8, QUANT_GPTQ, QUANT_GPTQ_V2, QUANT_AWQ, QUANT_COMPRESSED_TENSORS } quant_method;
+
+/* How the quantised modules of a safetensors checkpoint are packed. Which modules those are, its tensors tell. */
+typedef struct {
+    quant_method method;
+    int group; /* Columns that share a scale: a multiple of 32, or 0 for a whole row. */
+    bool symmetric;
+} quant_config;
+
 /* What a request gets when it does not say. Without a generation_config.json, none of them changes the logits. */
 typedef struct {
     float temperature;
@@ -50,6 +59,7 @@ typedef struct {
     attention_config attention;
     gdn_config gdn;
     rope_config rope;
+    quant_config quant;
     float eps;
     bool zero_centred_norms; /* Every norm but Gated DeltaNet's own multiplies by 1 + weight. */
     bool tied_embeddings;    /* The output head is the embedding. */

@@ -21,7 +21,7 @@
 #define CUT_SHORT "the file is cut short, so download it again"
 
 typedef struct {
-    char *bytes;
+    char *path, *bytes;
     size_t n_bytes;
     json_t *header; /* Owns the tensors' strings. */
 } shard;
@@ -35,10 +35,8 @@ static const struct {
     const char *name;
     size_t n_bytes;
 } types[TENSOR_OTHER] = {
-    [TENSOR_F32] = {"F32", 4},
-    [TENSOR_F16] = {"F16", 2},
-    [TENSOR_BF16] = {"BF16", 2},
-    [TENSOR_I32] = {"I32", 4},
+    [TENSOR_F32] = {"F32", 4}, [TENSOR_F16] = {"F16", 2},         [TENSOR_BF16] = {"BF16", 2},
+    [TENSOR_I32] = {"I32", 4}, [TENSOR_F8_E4M3] = {"F8_E4M3", 1},
 };
 
 /* ---- One file ---- */
@@ -133,7 +131,7 @@ static bool add_tensors(safetensors *set, shard *s, errmsg *err) {
     json_t *entry;
     json_object_foreach(s->header, name, entry) {
         if (strcmp(name, "__metadata__") == 0) continue;
-        tensor t = {.name = name};
+        tensor t = {.name = name, .file = s->path};
         if (!parse_entry(&t, entry, s, data_start, err)) return err_prefix(err, "tensor %s", name);
         vec_push(&set->tensors, t);
     }
@@ -141,7 +139,7 @@ static bool add_tensors(safetensors *set, shard *s, errmsg *err) {
 }
 
 static bool add_file(safetensors *set, const char *path, errmsg *err) {
-    vec_push(&set->shards, (shard){0});
+    vec_push(&set->shards, (shard){.path = mem_strdup(path)});
     shard *s = &set->shards.at[set->shards.n - 1];
     return (map_file(s, path, err) && add_tensors(set, s, err)) || err_prefix(err, "%s", path);
 }
@@ -230,6 +228,7 @@ void safetensors_close(safetensors *set) {
         shard *s = &set->shards.at[i];
         if (s->bytes) munmap(s->bytes, s->n_bytes);
         json_decref(s->header);
+        free(s->path);
     }
     free(set->shards.at);
     free(set->tensors.at);

@@ -9,7 +9,7 @@
 
 enum { TENSOR_MAX_DIMS = 8 };
 
-typedef enum { TENSOR_F32, TENSOR_F16, TENSOR_BF16, TENSOR_I32, TENSOR_OTHER } tensor_type;
+typedef enum { TENSOR_F32, TENSOR_F16, TENSOR_BF16, TENSOR_I32, TENSOR_F8_E4M3, TENSOR_OTHER } tensor_type;
 
 /* Its pointers are valid until the set is closed. */
 typedef struct {
@@ -20,6 +20,7 @@ typedef struct {
     int64_t shape[TENSOR_MAX_DIMS];
     const void *data; /* Row-major and little-endian, at any alignment. */
     size_t n_bytes;
+    const char *file;
 } tensor;
 
 typedef struct safetensors safetensors;

@@ -64,7 +64,8 @@ struct weight_source {
     /* Follows each `matrix` or `values` that succeeded. Adds the weight's tensors to the digest, unless that is
      * NULL, and takes their pages out of resident memory. */
     void (*release)(weight_source *s, weight_id id, tensor_digest *digest);
-    /* Fails for a tensor that was never asked for, unless it is of the MTP head or of no use for text. */
+    /* Fails for a tensor that was never asked for, unless it is of the MTP head or of no use for text, and
+     * for one that unpacking found to be damaged. */
     bool (*check_all_used)(weight_source *s, errmsg *err);
     void (*close)(weight_source *s);
 };

@@ -71,13 +71,13 @@ TEST(scalars_empty_tensors_and_other_types_are_listed) {
     write_file(*state, SINGLE,
                "{'s':{'dtype':'I32','shape':[],'data_offsets':[0,4]},"
                " 'e':{'dtype':'F32','shape':[0,9],'data_offsets':[0,0]},"
-               " 'q':{'dtype':'F8_E4M3','shape':[3],'data_offsets':[4,7]}}   ",
+               " 'q':{'dtype':'F8_E5M2','shape':[3],'data_offsets':[4,7]}}   ",
                "1234abc");
     safetensors *set = open_ok(*state);
     assert_true(safetensors_find(set, "s")->n_dims == 0 && safetensors_find(set, "e")->n_bytes == 0);
     const tensor *q = safetensors_find(set, "q");
     assert_int_equal(q->type, TENSOR_OTHER);
-    assert_string_equal(q->type_name, "F8_E4M3");
+    assert_string_equal(q->type_name, "F8_E5M2");
     assert_memory_equal(q->data, "abc", 3);
     safetensors_close(set);
 }

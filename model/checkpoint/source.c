@@ -1,0 +1,7 @@
+#include "model/checkpoint/source.h"
+
+#include "model/checkpoint/safetensors_source.h"
+
+weight_source *source_open(const char *path, const model_config *config, errmsg *err) {
+    return safetensors_source_open(path, config, err);
+}
