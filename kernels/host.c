@@ -2,6 +2,7 @@
 
 #include "common/mem.h"
 #include "common/util.h"
+#include "kernels/drafting.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -73,6 +74,24 @@ void host_gather(op_device *dev, op_act *y, const op_act *x, const op_batch *bat
         else
             memcpy((char *)y + i * row_bytes, (const char *)x + row * row_bytes, row_bytes);
     }
+}
+
+void host_accept(op_device *dev, const op_batch *batch, const op_chain *chain) {
+    uint64_t now_ns = clock_ns();
+    for (int i = 0; i < batch->n_seqs; i++) drafting_accept(batch, chain, i, host_shape(dev)->n_vocab, now_ns);
+}
+
+void host_draft_next(op_device *dev, const op_batch *batch, const op_chain *chain) {
+    (void)dev;
+    uint64_t now_ns = clock_ns();
+    for (int i = 0; i < batch->n_seqs; i++) drafting_next(batch, chain, i, now_ns);
+}
+
+void host_log_drafts(const op_gdn_shape *g, const op_gdn_layer *layer, const op_act *x, const op_seq *seq, int first,
+                     int end) {
+    for (int i = 0; i < seq->n_drafts; i++)
+        memcpy((float *)layer->log + (size_t)(seq->log_out + i) * op_gdn_width(g) + first,
+               host_gdn_row(g, layer, x, seq, seq->n_rows - seq->n_drafts + i) + first, sizeof(float) * (end - first));
 }
 
 const void *host_matrix_row(const op_matrix_desc *desc, int i, op_type *type) {

@@ -19,10 +19,12 @@ void *host_alloc(op_device *dev, size_t n_bytes, errmsg *err);
 void host_copy(op_device *dev, void *to, const void *from, size_t n_bytes);
 bool host_wait(op_device *dev, errmsg *err);
 void host_gather(op_device *dev, op_act *y, const op_act *x, const op_batch *batch);
+void host_accept(op_device *dev, const op_batch *batch, const op_chain *chain);
+void host_draft_next(op_device *dev, const op_batch *batch, const op_chain *chain);
 
 #define HOST_OPERATIONS                                                                                                \
     .alloc = host_alloc, .alloc_host = host_alloc, .upload = host_copy, .download = host_copy, .copy = host_copy,      \
-    .wait = host_wait, .gather = host_gather
+    .wait = host_wait, .gather = host_gather, .accept = host_accept, .draft_next = host_draft_next
 
 /* Row i of the stacked matrix and its type; NULL for a row of zeros. */
 const void *host_matrix_row(const op_matrix_desc *desc, int i, op_type *type);
@@ -34,6 +36,17 @@ static inline uint16_t *host_kv_head(const op_shape *shape, const op_batch *batc
     uint16_t *heads = (uint16_t *)(page + layer * op_kv_layer_bytes(&shape->attention));
     return heads + (size_t)kv_head * 2 * OP_PAGE_TOKENS * shape->attention.head_dim;
 }
+
+/* The inputs of row i of a sequence, where the rows to replay count from -n_replay. */
+static inline const float *host_gdn_row(const op_gdn_shape *g, const op_gdn_layer *layer, const op_act *x,
+                                        const op_seq *seq, int i) {
+    size_t row = i < 0 ? seq->log_in + seq->n_replay + i : seq->first_row + i;
+    return (const float *)(i < 0 ? layer->log : x) + row * op_gdn_width(g);
+}
+
+/* Copies elements [first, end) of each of a sequence's draft rows to the log. */
+void host_log_drafts(const op_gdn_shape *g, const op_gdn_layer *layer, const op_act *x, const op_seq *seq, int first,
+                     int end);
 
 /* `state` is where the state's page list starts in batch->pages. */
 static inline float *host_state_at(const op_shape *shape, const op_batch *batch, int state, int layer, size_t offset) {
@@ -52,11 +65,4 @@ static inline float *host_state_conv(const op_shape *shape, const op_batch *batc
     const op_gdn_shape *g = &shape->gdn;
     size_t offset = g->v_heads * op_state_head_bytes(g) + sizeof(float) * (tap * op_conv_channels(g) + channel);
     return host_state_at(shape, batch, state, layer, offset);
-}
-
-/* Records a sampled token in the sample's `seen` table, if it has one. */
-static inline void host_count_token(const op_shape *shape, const op_batch *batch, const op_sample *s, int token) {
-    if (s->seen == OP_NONE) return;
-    uint16_t *seen = &batch->seen[(size_t)s->seen * shape->n_vocab + token];
-    if ((*seen & OP_SEEN_COUNT) < OP_SEEN_COUNT) ++*seen;
 }

@@ -2,14 +2,14 @@
  *
  * For one row of logits:
  *  1. If any logit is not finite, there is no token.
- *  2. x[t] = sampling_penalise(logit[t] + bias[t]). A token at -INFINITY is out.
+ *  2. x[t] = sampling_penalise(logit[t] + bias[t], sampling_with_drafts(seen[t])). A token at -INFINITY is out.
  *  3. At temperature 0 the token is the argmax of x. Otherwise s[t] = (x[t] - max x) / temperature, and:
  *     min-p keeps s[t] >= log(min_p);
  *     top-k then keeps the tokens whose s is at least the k-th largest;
  *     top-p then keeps the tokens whose s is at least the largest threshold that leaves top_p of the mass that
  *     remains. Equal tokens stay or go together, and mass is summed in integers, so no order or sort is involved.
  *  4. The token is the argmax of s[t] + sampling_gumbel(key, t) over those kept.
- * Every tie goes to the lower id. */
+ * Every tie goes to the lower id. Sampling only reads `seen`: drafting_accept counts the tokens that stand. */
 #pragma once
 
 #include "kernels/ops.h"
@@ -25,6 +25,12 @@
 /* The noise lies between these, so a token more than their distance below the best cannot win. */
 #define SAMPLING_GUMBEL_MIN (-2.82f)
 #define SAMPLING_GUMBEL_MAX 22.9f
+
+/* A token's entry in `seen`, as it will be if the drafts before the sample stand. tokens: the batch's. */
+SAMPLING_FN uint16_t sampling_with_drafts(uint16_t seen, uint32_t token, const uint32_t *tokens, const op_sample *s) {
+    for (int i = 0; i < s->n_unseen; i++) seen += tokens[s->row - i] == token && (seen & OP_SEEN_COUNT) < OP_SEEN_COUNT;
+    return seen;
+}
 
 SAMPLING_FN float sampling_penalise(float x, uint16_t seen, const op_sample *s) {
     if (!seen) return x;

@@ -6,14 +6,15 @@
 #include <string.h>
 
 /* None is a round number, so that the last tile of every kernel is a partial one. */
-enum { MOST_ROWS = 133, MOST_SAMPLES = 7, MOST_INTERMEDIATE = 2064, MOST_VOCAB = 33001, DEFAULT_POSITIONS = 547 };
+enum { MOST_ROWS = 133, MOST_INTERMEDIATE = 2064, MOST_VOCAB = 33001, DEFAULT_POSITIONS = 547 };
 
 static const struct {
     const char *name;
     bool (*run)(checker *c, errmsg *err);
 } operations[] = {
-    {"embed", check_embed}, {"add_norm", check_add_norm}, {"matmul", check_matmul}, {"attention", check_attention},
-    {"gdn", check_gdn},     {"gather", check_gather},     {"sample", check_sample},
+    {"embed", check_embed},         {"add_norm", check_add_norm}, {"matmul", check_matmul},
+    {"attention", check_attention}, {"gdn", check_gdn},           {"gather", check_gather},
+    {"sample", check_sample},       {"accept", check_accept},     {"draft_stem", check_draft_stem},
 };
 
 static op_shape shrink(op_shape shape, const op_check_config *config) {
@@ -25,7 +26,8 @@ static op_shape shrink(op_shape shape, const op_check_config *config) {
     shape.n_vocab = MIN(shape.n_vocab, MOST_VOCAB);
     shape.max_rows = MIN(shape.max_rows, MOST_ROWS);
     shape.max_seqs = MIN(shape.max_seqs, 2 * CHECK_SEQS);
-    shape.max_samples = MIN(MIN(shape.max_samples, MOST_SAMPLES), shape.max_rows);
+    shape.max_samples = MIN(MIN(shape.max_samples, CHECK_SAMPLES), shape.max_rows);
+    if (shape.max_draft_rows) shape.max_draft_rows = CHECK_SEQS * OP_MAX_DRAFTS;
     shape.max_positions = config->max_positions ? config->max_positions : DEFAULT_POSITIONS;
     size_t unit = MAX(op_state_head_bytes(&shape.gdn), 1);
     shape.page_bytes = ROUND_UP((CHECK_LAYER + 1) * op_kv_layer_bytes(&shape.attention), unit);

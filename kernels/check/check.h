@@ -2,15 +2,17 @@
  *
  * Each operation is compared with the reference on seeded data, and then with itself, bit for bit: a row alone and
  * in a batch, a sequence cut into steps in several ways, shuffled pages, NaN in all unused memory, padding rows,
- * sequences and samples, and states that are saved in mid-step and resumed. Device memory is reached only through
- * upload and download, and nothing is assumed of the order within KV or S. */
+ * sequences and samples, states that are saved in mid-step and resumed, and, unless the shape's max_draft_rows is 0,
+ * drafts of which any number stand. Device memory is reached only through upload and download, and nothing is assumed
+ * of the order within KV or S. */
 #pragma once
 
 #include "kernels/ops.h"
 
 typedef struct {
     uint64_t seed;
-    /* "embed", "add_norm", "matmul", "attention", "gdn", "gather" or "sample"; NULL for all. */
+    /* "embed", "add_norm", "matmul", "attention", "gdn", "gather", "sample", "accept" or "draft_stem"; NULL for all.
+     * "attention" includes store_kv, and "accept" includes draft_next. */
     const char *only;
     /* The length of the longest sequence; 0 for the default, which crosses position 512. */
     int max_positions;

@@ -17,7 +17,8 @@ int check_pool_pages(const op_shape *shape) {
 }
 
 static size_t buffer_bytes(const op_shape *s) {
-    size_t width = MAX(MAX(s->hidden, s->intermediate), MAX(op_attention_width(&s->attention), op_gdn_width(&s->gdn)));
+    size_t width =
+        MAX(MAX(2 * s->hidden, s->intermediate), MAX(op_attention_width(&s->attention), op_gdn_width(&s->gdn)));
     return sizeof(float) * MAX(width, (size_t)op_aligned(s->n_vocab)) * MAX(s->max_rows, s->max_samples);
 }
 
@@ -25,6 +26,16 @@ static void *take(rig *r, size_t n_bytes) {
     void *memory = r->failed ? NULL : r->backend->alloc(r->dev, n_bytes, &r->failure);
     r->failed = !memory;
     return memory;
+}
+
+static op_chain take_chain(rig *r) {
+    size_t n = r->shape.max_seqs;
+    return (op_chain){.next_tokens = take(r, sizeof(uint32_t) * r->shape.max_rows),
+                      .tokens = take(r, sizeof(uint32_t) * n),
+                      .row_seq = take(r, sizeof(int32_t) * n),
+                      .seqs = take(r, sizeof(op_seq) * n),
+                      .samples = take(r, sizeof(op_sample) * n),
+                      .results = take(r, sizeof(op_result) * n)};
 }
 
 bool rig_open(rig *r, const op_backend *backend, const op_options *options, const op_shape *shape, errmsg *err) {
@@ -45,6 +56,9 @@ bool rig_open(rig *r, const op_backend *backend, const op_options *options, cons
     b->seen = take(r, sizeof *b->seen * shape->max_samples * shape->n_vocab);
     b->results = take(r, sizeof *b->results * shape->max_samples);
     b->pool = take(r, shape->page_bytes * check_pool_pages(shape));
+    b->outcomes = take(r, sizeof *b->outcomes * shape->max_seqs);
+    r->chain = take_chain(r);
+    r->log = take(r, sizeof(float) * MAX(1, 2 * shape->max_draft_rows * op_gdn_width(&shape->gdn)));
     if (r->failed) *err = r->failure;
     return !r->failed;
 }
@@ -97,6 +111,12 @@ float *check_random(checker *c, op_type type, size_t n, float centre, float spre
     return values;
 }
 
+void check_set_vector(checker *c, int index, float *values, int n) {
+    rig_put_floats(&c->subject, c->subject.vectors[index], OP_F32, values, n);
+    rig_put_floats(&c->reference, c->reference.vectors[index], OP_F32, values, n);
+    free(values);
+}
+
 bool check_close(const float *got, const float *want, int n, float tolerance, errmsg *err) {
     double squares = 0;
     for (int i = 0; i < n; i++) squares += (double)want[i] * want[i];
@@ -112,4 +132,13 @@ bool check_same(const float *got, const float *want, int n, errmsg *err) {
         if (f32_to_bits(got[i]) != f32_to_bits(want[i]))
             return err_set(err, "element %d changed from %.9g to %.9g", i, want[i], got[i]);
     return true;
+}
+
+bool check_rigs_agree(checker *c, const void *subject, const void *reference, size_t n_bytes) {
+    char *bytes = mem_zalloc(2, n_bytes);
+    rig_get(&c->subject, bytes, subject, n_bytes);
+    rig_get(&c->reference, bytes + n_bytes, reference, n_bytes);
+    bool same = !memcmp(bytes, bytes + n_bytes, n_bytes);
+    free(bytes);
+    return same;
 }

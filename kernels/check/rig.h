@@ -6,6 +6,7 @@
 
 enum {
     CHECK_SEQS = 4,                       /* Real sequences in a run. A step may add padding entries. */
+    CHECK_SAMPLES = 7,                    /* The most in a step. */
     CHECK_LAYER = 1,                      /* The layer that runs. The one before it must stay untouched. */
     CHECK_STATE_SLOTS = OP_MAX_SAVES + 1, /* For each sequence. */
     CHECK_VECTORS = 4,                    /* Of one layer. */
@@ -18,9 +19,10 @@ typedef struct {
     op_device *dev;
     op_info info;
     op_shape shape;
-    void *in, *out, *residual;
+    void *in, *out, *residual, *log;
     float *vectors[CHECK_VECTORS];
     op_batch batch; /* Device arrays; the cases set the counts. */
+    op_chain chain;
     errmsg failure; /* The device's first. */
     bool failed;
 } rig;
@@ -49,10 +51,14 @@ void rig_get_floats(rig *r, float *host, const void *device, op_type type, size_
 
 /* n values from centre - spread to centre + spread that the type holds exactly. Release with free(). */
 float *check_random(checker *c, op_type type, size_t n, float centre, float spread);
+/* Sets one of the vectors on both rigs, and frees the values. */
+void check_set_vector(checker *c, int index, float *values, int n);
 
 /* Each element of one row is within `tolerance` times its own size plus the row's root mean square. */
 bool check_close(const float *got, const float *want, int n, float tolerance, errmsg *err);
 bool check_same(const float *got, const float *want, int n, errmsg *err); /* Bit for bit. */
+/* Whether the two devices hold the same bytes at these addresses. */
+bool check_rigs_agree(checker *c, const void *subject, const void *reference, size_t n_bytes);
 
 static inline float check_tolerance(const checker *c, float for_f32, float for_16_bits) {
     return c->subject.info.act_type == OP_F32 ? for_f32 : for_16_bits;
@@ -65,3 +71,5 @@ bool check_gather(checker *c, errmsg *err);
 bool check_attention(checker *c, errmsg *err);
 bool check_gdn(checker *c, errmsg *err);
 bool check_sample(checker *c, errmsg *err);
+bool check_accept(checker *c, errmsg *err);
+bool check_draft_stem(checker *c, errmsg *err);

@@ -1,4 +1,4 @@
-/* Checks the operations whose rows have no history: embed, add_norm, matmul and gather. */
+/* Checks the operations whose rows have no history: embed, add_norm, draft_stem, matmul and gather. */
 #include "kernels/check/rig.h"
 
 #include "common/half.h"
@@ -241,20 +241,55 @@ static void run_add_norm(rig *r, const row_case *test, int first, int n_rows, fl
 bool check_add_norm(checker *c, errmsg *err) {
     int hidden = c->shape.hidden;
     size_t n = (size_t)c->shape.max_rows * hidden;
-    float *weight = check_random(c, OP_F32, hidden, 1, 0.5f), *residual = check_random(c, OP_F32, n, 0, 2);
+    check_set_vector(c, 0, check_random(c, OP_F32, hidden, 1, 0.5f), hidden);
+    float *residual = check_random(c, OP_F32, n, 0, 2);
     float *delta = check_random(c, c->subject.info.act_type, n, 0, 1);
     for (int i = 0; i < hidden; i++) residual[i] *= sqrtf(c->shape.eps); /* A row in which eps counts. */
-    rig_put_floats(&c->subject, c->subject.vectors[0], OP_F32, weight, hidden);
-    rig_put_floats(&c->reference, c->reference.vectors[0], OP_F32, weight, hidden);
 
     row_case test = {
         .run = run_add_norm, .width = 2 * hidden, .tolerance = check_tolerance(c, 2e-6f, 8e-3f), .residual = residual};
     bool ok = compare_rows(c, &test, err) || err_prefix(err, "with no delta");
     test.x = delta;
     ok = ok && compare_rows(c, &test, err);
-    free(weight);
     free(residual);
     free(delta);
+    return ok;
+}
+
+/* A row of the result is y, then the residual. */
+static void run_draft_stem(rig *r, const row_case *test, int first, int n_rows, float *y) {
+    size_t hidden = r->shape.hidden, n = n_rows * hidden;
+    rig_put(r, r->chain.next_tokens, test->tokens + first, n_rows * sizeof *test->tokens);
+    put_rows(r, r->in, r->info.act_type, test->x, hidden, first, n_rows);
+    rig_fill(r, r->residual, CHECK_POISON, sizeof(float) * n);
+    r->backend->draft_stem(r->dev, r->out, r->residual, test->matrix, r->chain.next_tokens, r->vectors[0], r->in,
+                           r->vectors[1], n_rows);
+    float *both = mem_zalloc(3 * n, sizeof *both);
+    rig_get_floats(r, both, r->out, r->info.act_type, 2 * n);
+    rig_get_floats(r, both + 2 * n, r->residual, OP_F32, n);
+    for (size_t i = 0; i < (size_t)n_rows; i++) {
+        memcpy(y + 3 * i * hidden, both + 2 * i * hidden, 2 * hidden * sizeof *y);
+        memcpy(y + (3 * i + 2) * hidden, both + 2 * n + i * hidden, hidden * sizeof *y);
+    }
+    free(both);
+}
+
+bool check_draft_stem(checker *c, errmsg *err) {
+    if (!c->shape.max_draft_rows) return true;
+    int hidden = c->shape.hidden, n_rows = c->shape.max_rows;
+    for (int i = 0; i < 2; i++) check_set_vector(c, i, check_random(c, OP_F32, hidden, 1, 0.5f), hidden);
+    op_matrix_desc desc = vocab_matrix(&c->shape, OP_BF16);
+    float *x = check_random(c, c->subject.info.act_type, (size_t)n_rows * hidden, 0, 3);
+    uint32_t *tokens = mem_zalloc(n_rows, sizeof *tokens);
+    for (int r = 0; r < n_rows; r++) tokens[r] = rng_below(&c->rng, desc.parts[0].n_rows);
+    row_case test = {.run = run_draft_stem,
+                     .width = 3 * hidden,
+                     .tolerance = check_tolerance(c, 2e-6f, 8e-3f),
+                     .x = x,
+                     .tokens = tokens};
+    bool ok = compare_with_matrix(c, &test, desc, err);
+    free(x);
+    free(tokens);
     return ok;
 }
 

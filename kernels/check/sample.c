@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { N_CASES = 56, CASES_PER_ODDITY = 3 };
+enum { N_CASES = 56, CASES_PER_ODDITY = 3, N_DRAFTED = 4 /* Drafts are among the first tokens. */ };
 
 /* One batch of samples. Sample i uses row i of `seen`, or none. */
 typedef struct {
@@ -17,6 +17,8 @@ typedef struct {
     op_sample *samples;
     op_bias *biases;
     uint16_t *seen;
+    int n_rows;
+    uint32_t tokens[OP_MAX_DRAFTS + 1];
 } trial;
 
 #define PICK(c, ...) ((const float[]){__VA_ARGS__}[rng_below(&(c)->rng, COUNT_OF(((const float[]){__VA_ARGS__})))])
@@ -42,6 +44,15 @@ static void add_biases(checker *c, trial *r, op_sample *s, int one_in, bool all_
     s->n_bias = r->n_biases - s->first_bias;
 }
 
+/* The drafts are among the likeliest tokens, so that their penalties decide the result. */
+static void add_drafts(checker *c, trial *r, int i) {
+    op_sample *s = &r->samples[i];
+    s->n_unseen = (int)rng_below(&c->rng, s->row + 1);
+    float *logits = r->logits + (size_t)i * r->stride, best = logits[0];
+    for (int t = 0; t < r->n_vocab; t++) best = MAX(best, logits[t]);
+    for (int t = 0; t < N_DRAFTED; t++) logits[t] = best + PICK(c, 0, 0.5f, 2);
+}
+
 static void add_penalties(checker *c, trial *r, int i) {
     op_sample *s = &r->samples[i];
     s->seen = i;
@@ -51,11 +62,12 @@ static void add_penalties(checker *c, trial *r, int i) {
     for (int t = 0; t < r->n_vocab; t++)
         r->seen[(size_t)i * r->n_vocab + t] =
             (uint16_t)PICK(c, 0, 0, 0, 1, 3, OP_SEEN_IN_PROMPT, OP_SEEN_IN_PROMPT | 2);
+    if (c->shape.max_draft_rows && rng_below(&c->rng, 3)) add_drafts(c, r, i);
 }
 
 static void make_sample(checker *c, trial *r, int i) {
     op_sample *s = &r->samples[i];
-    *s = (op_sample){.row = i, .repetition_penalty = 1, .seen = OP_NONE};
+    *s = (op_sample){.row = (int)rng_below(&c->rng, r->n_rows), .repetition_penalty = 1, .seen = OP_NONE};
     s->seed = rng_next(&c->rng);
     s->choice = rng_below(&c->rng, 4);
     s->position = rng_below(&c->rng, 100000);
@@ -67,7 +79,7 @@ static void make_sample(checker *c, trial *r, int i) {
     if (rng_below(&c->rng, 3)) s->n_logprobs = (int)PICK(c, OP_NONE, 0, 1);
     make_logits(c, r->logits + (size_t)i * r->stride, r->n_vocab, r->stride);
     if (!rng_below(&c->rng, 3)) add_biases(c, r, s, (int)PICK(c, 2, 50), false);
-    if (!rng_below(&c->rng, 3)) add_penalties(c, r, i);
+    if (rng_below(&c->rng, 2)) add_penalties(c, r, i);
 }
 
 static void make_odd(checker *c, trial *r, int i, int oddity) {
@@ -97,6 +109,8 @@ static void make_odd(checker *c, trial *r, int i, int oddity) {
 static void launch(rig *rig, const trial *r, int first, int n, op_result *results) {
     op_batch *batch = &rig->batch;
     batch->n_samples = n;
+    batch->n_rows = r->n_rows;
+    rig_put(rig, batch->tokens, r->tokens, sizeof *r->tokens * r->n_rows);
     rig_put(rig, rig->in, r->logits + (size_t)first * r->stride, sizeof *r->logits * n * r->stride);
     rig_put(rig, batch->samples, r->samples + first, sizeof *r->samples * n);
     rig_put(rig, batch->biases, r->biases, sizeof *r->biases * r->n_biases);
@@ -126,24 +140,15 @@ static bool result_agrees(const op_sample *s, const op_result *got, const op_res
     return logprob_agrees(got->logprob, want->logprob, tolerance, err);
 }
 
-static bool rigs_agree(checker *c, const void *subject, const void *reference, size_t n_bytes) {
-    char *bytes = mem_zalloc(2, n_bytes);
-    rig_get(&c->subject, bytes, subject, n_bytes);
-    rig_get(&c->reference, bytes + n_bytes, reference, n_bytes);
-    bool same = !memcmp(bytes, bytes + n_bytes, n_bytes);
-    free(bytes);
-    return same;
-}
-
 static bool compare_trial(checker *c, const trial *r, errmsg *err) {
     op_result *want = mem_zalloc(r->n, 2 * sizeof *want), *got = want + r->n, alone;
     launch(&c->reference, r, 0, r->n, want);
     launch(&c->subject, r, 0, r->n, got);
     bool ok = true;
     for (int i = 0; ok && i < r->n; i++) ok = result_agrees(&r->samples[i], &got[i], &want[i], 2e-5f, err);
-    if (ok && !rigs_agree(c, c->subject.batch.seen, c->reference.batch.seen, sizeof *r->seen * r->n * r->n_vocab))
-        ok = err_set(err, "the counts of seen tokens differ from the reference's");
-    if (ok && !rigs_agree(c, c->subject.in, c->reference.in, sizeof *r->logits * r->n * r->stride))
+    if (ok && !check_rigs_agree(c, c->subject.batch.seen, c->reference.batch.seen, sizeof *r->seen * r->n * r->n_vocab))
+        ok = err_set(err, "the counts of seen tokens were changed");
+    if (ok && !check_rigs_agree(c, c->subject.in, c->reference.in, sizeof *r->logits * r->n * r->stride))
         ok = err_set(err, "the logits were changed");
     if (ok) {
         int i = (int)rng_below(&c->rng, r->n);
@@ -161,6 +166,8 @@ bool check_sample(checker *c, errmsg *err) {
     r.samples = mem_zalloc(r.n, sizeof *r.samples);
     r.biases = mem_zalloc(n_cells, sizeof *r.biases);
     r.seen = mem_zalloc(n_cells, sizeof *r.seen);
+    r.n_rows = MIN(c->shape.max_rows, (int)COUNT_OF(r.tokens));
+    for (int i = 0; i < r.n_rows; i++) r.tokens[i] = rng_below(&c->rng, N_DRAFTED);
     bool ok = true;
     for (int n_cases = 0; ok && n_cases < N_CASES;) {
         r.n_biases = 0;

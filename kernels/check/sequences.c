@@ -18,14 +18,16 @@ typedef struct {
     bool hostile; /* Sequences share steps with each other and with padding; pages are shuffled and full of NaN. */
     int few_rows; /* If set, the most rows that a sequence takes in a step near its end or a KV split. */
     int near;     /* How near, in positions. */
+    bool drafts;  /* If the shape allows, steps end in drafts, and some only store their KV. */
 } plan;
 
-static const plan plain = {"one sequence at a time", false, 0, 0};
+static const plan plain = {"one sequence at a time", false, 0, 0, false};
 static const plan hostile_plans[] = {
-    {"random cuts", true, 0, 0},
-    {"decoding", true, 1, 3},
-    {"a few rows a step", true, 8, 14},
+    {"random cuts", true, 0, 0, true},
+    {"decoding", true, 1, 3, false},
+    {"a few rows a step", true, 8, 14, false},
 };
+static const plan speculating = {"speculating", true, 1, 24, true};
 
 typedef struct {
     bool recurrent, norms;
@@ -34,6 +36,7 @@ typedef struct {
     float *x[CHECK_SEQS];        /* [length, x_width] */
     float *expected[CHECK_SEQS]; /* [length, y_width]; filled by the reference, then replaced by the plain plan. */
     float tolerance;
+    uint32_t replayed; /* Bit n is set once n accepted drafts have been replayed. */
 } problem;
 
 /* One plan's progress on one rig. Sequence i's KV list starts at i * n_list_pages in `pages`, and the list of its
@@ -41,15 +44,17 @@ typedef struct {
 typedef struct {
     checker *c;
     rig *rig;
-    const problem *problem;
+    problem *problem;
     const plan *plan;
     int n_list_pages;
     uint32_t *pages;
     int done[CHECK_SEQS], slot[CHECK_SEQS];
+    int n_replay[CHECK_SEQS], log_half[CHECK_SEQS]; /* Of the rows that are done, those that are only in the log. */
     /* The step being built. */
-    int n_rows, n_seqs, max_seq_rows;
+    int n_rows, n_seqs, max_seq_rows, n_replay_rows;
+    bool only_store;
     op_seq seqs[2 * CHECK_SEQS];
-    int owners[2 * CHECK_SEQS];
+    int owners[2 * CHECK_SEQS], n_true_rows[2 * CHECK_SEQS];
     int32_t *row_seq;
     float *x, *y;
 } run;
@@ -78,19 +83,29 @@ static int rows_wanted(run *r, int i) {
     return n;
 }
 
+static bool has_drafts(const run *r) { return r->plan->drafts && r->c->shape.max_draft_rows; }
+
 static int state_list(const run *r, int i, int slot) {
     return slot == OP_NONE ? OP_NONE : (i * CHECK_STATE_SLOTS + slot) * r->n_list_pages;
 }
 
+/* Each sequence has its own rows in both halves of the log. */
+static int log_row(const run *r, int i, int half) { return half * r->c->shape.max_draft_rows + i * OP_MAX_DRAFTS; }
+
 /* Chooses the saves, and the one from which the sequence goes on. With none, the same rows run again. */
-static void plan_saves(run *r, int i, op_seq *seq) {
-    int slots[OP_MAX_SAVES], n_rows = 1;
+static void plan_saves(run *r, int i, op_seq *seq, int n_accepted) {
+    int slots[OP_MAX_SAVES], n_rows = 1, n_real = seq->n_rows - seq->n_drafts;
     bool varied = r->plan->hostile && below(r, 2);
     seq->state = state_list(r, i, r->slot[i]);
+    seq->n_replay = r->n_replay[i];
+    seq->log_in = log_row(r, i, r->log_half[i]);
+    seq->log_out = log_row(r, i, !r->log_half[i]);
+    r->n_replay_rows += seq->n_replay;
+    r->problem->replayed |= 1u << seq->n_replay;
     seq->n_saves = varied ? below(r, OP_MAX_SAVES + 1) : 1;
     for (int j = 0; j < seq->n_saves; j++) {
         bool last = j == seq->n_saves - 1;
-        n_rows = !varied || (last && below(r, 2)) ? seq->n_rows : n_rows + below(r, seq->n_rows - n_rows + 1);
+        n_rows = !varied || (last && below(r, 2)) ? n_real : n_rows + below(r, n_real - n_rows + 1);
         bool in_place = last && r->slot[i] != OP_NONE && below(r, 3);
         slots[j] = in_place ? r->slot[i] : (r->slot[i] + 1 + j) % CHECK_STATE_SLOTS;
         seq->saves[j] = (op_save){n_rows, state_list(r, i, slots[j])};
@@ -98,35 +113,62 @@ static void plan_saves(run *r, int i, op_seq *seq) {
     if (!seq->n_saves) return;
     int resumed = below(r, seq->n_saves);
     r->slot[i] = slots[resumed];
-    r->done[i] += seq->saves[resumed].n_rows;
+    r->n_replay[i] = seq->saves[resumed].n_rows == n_real ? n_accepted : 0;
+    r->log_half[i] ^= 1;
+    r->done[i] += seq->saves[resumed].n_rows + r->n_replay[i];
 }
 
+/* Adds drafts to the sequence, and returns how many are right: if there is room, a number not yet replayed. */
+static int plan_drafts(run *r, int i, op_seq *seq) {
+    int left = r->problem->lengths[i] - seq->position - seq->n_rows;
+    int room = MIN(MIN(left, OP_MAX_DRAFTS), r->c->shape.max_rows - seq->first_row - seq->n_rows);
+    int n_accepted = r->problem->recurrent ? MIN(room, left - 1) : 0;
+    while (n_accepted > 0 && r->problem->replayed >> n_accepted & 1) n_accepted--;
+    if (n_accepted <= 0) n_accepted = below(r, room + 1);
+    seq->n_drafts = n_accepted + (below(r, 3) ? below(r, room - n_accepted + 1) : 0);
+    seq->n_rows += seq->n_drafts;
+    return n_accepted;
+}
+
+/* A wrong draft has the inputs of the longest sequence's first row. */
 static void add_sequence(run *r, int i, int n_rows) {
     const problem *p = r->problem;
     op_seq *seq = &r->seqs[r->n_seqs];
-    *seq = (op_seq){.first_row = r->n_rows, .n_rows = n_rows, .position = r->done[i], .state = OP_NONE};
-    memcpy(r->x + (size_t)r->n_rows * p->x_width, p->x[i] + (size_t)r->done[i] * p->x_width,
-           sizeof(float) * n_rows * p->x_width);
-    for (int j = 0; j < n_rows; j++)
+    *seq = (op_seq){.first_row = r->n_rows,
+                    .n_rows = n_rows,
+                    .position = r->done[i],
+                    .state = OP_NONE,
+                    .first_sample = OP_NONE,
+                    .n_positions = p->lengths[i]};
+    int n_accepted = has_drafts(r) ? plan_drafts(r, i, seq) : 0, n_true = n_rows + n_accepted;
+    for (int j = 0; j < seq->n_rows; j++) {
+        const float *x = j < n_true ? p->x[i] + (size_t)(seq->position + j) * p->x_width : p->x[0];
+        memcpy(r->x + (size_t)r->n_rows * p->x_width, x, sizeof(float) * p->x_width);
         r->row_seq[r->n_rows++] = r->rig == &r->c->subject || is_judged(p, seq->position + j) ? r->n_seqs : OP_NONE;
+    }
+    r->n_true_rows[r->n_seqs] = n_true;
     r->owners[r->n_seqs++] = i;
-    r->max_seq_rows = MAX(r->max_seq_rows, n_rows);
+    r->max_seq_rows = MAX(r->max_seq_rows, seq->n_rows);
     if (p->recurrent) {
-        plan_saves(r, i, seq);
+        plan_saves(r, i, seq, n_accepted);
     } else {
         seq->kv = i * r->n_list_pages;
-        r->done[i] += n_rows;
+        r->done[i] += n_true;
     }
 }
 
-static void add_padding(run *r) {
+/* Adds up to `most` rows and as many entries, and leaves room for n_spare of each. */
+static void add_padding(run *r, int most, int n_spare) {
     const op_shape *shape = &r->c->shape;
-    for (int n = below(r, 4); n && r->n_rows < shape->max_rows; n--) {
+    for (int n = below(r, most + 1); n && r->n_rows + n_spare < shape->max_rows; n--) {
         memset(r->x + (size_t)r->n_rows * r->problem->x_width, CHECK_POISON, sizeof(float) * r->problem->x_width);
         r->row_seq[r->n_rows++] = OP_NONE;
     }
-    for (int n = below(r, 3); n && r->n_seqs < shape->max_seqs; n--) r->seqs[r->n_seqs++] = (op_seq){0};
-    if (!r->plan->few_rows) r->max_seq_rows = r->n_rows;
+    for (int n = below(r, most + 1); n && r->n_seqs + n_spare < shape->max_seqs; n--) {
+        memset(&r->seqs[r->n_seqs], below(r, 2) ? 0x55 : 0, sizeof *r->seqs);
+        r->n_true_rows[r->n_seqs] = 0;
+        r->seqs[r->n_seqs++].n_rows = 0;
+    }
 }
 
 /* Returns false once every sequence has ended. While one sequence is far from a place of interest, those that are
@@ -135,19 +177,31 @@ static bool plan_step(run *r) {
     const op_shape *shape = &r->c->shape;
     bool any_far = false;
     for (int i = 0; i < CHECK_SEQS; i++) any_far |= r->plan->few_rows && !is_near(r, i, r->done[i]);
-    r->n_rows = r->n_seqs = r->max_seq_rows = 0;
+    r->n_rows = r->n_seqs = r->max_seq_rows = r->n_replay_rows = 0;
     int first = below(r, CHECK_SEQS), most_seqs = r->plan->hostile ? shape->max_seqs : 1;
-    for (int j = 0; j < CHECK_SEQS && r->n_seqs < most_seqs; j++) {
+    for (int j = 0; j < CHECK_SEQS && r->n_seqs < most_seqs && r->n_rows < shape->max_rows; j++) {
         int i = (first + j) % CHECK_SEQS, n_rows = rows_wanted(r, i);
-        n_rows = MIN(n_rows, shape->max_rows - r->n_rows);
-        if (n_rows && !(any_far && is_near(r, i, r->done[i]))) add_sequence(r, i, n_rows);
+        if (!n_rows || (any_far && is_near(r, i, r->done[i]))) continue;
+        if (r->plan->hostile) add_padding(r, 1, 1);
+        add_sequence(r, i, MIN(n_rows, shape->max_rows - r->n_rows));
     }
     if (!r->n_seqs) return false;
-    if (r->plan->hostile) add_padding(r);
+    if (r->plan->hostile) add_padding(r, 3, 0);
+    if (r->plan->hostile && !r->plan->few_rows) r->max_seq_rows = r->n_rows;
+    r->only_store = has_drafts(r) && !r->problem->recurrent && !below(r, 4);
     return true;
 }
 
 /* ---- Running it ---- */
+
+/* Leaves only k and v in each row, and returns their width. */
+static size_t drop_queries(run *r) {
+    const op_attention_shape *a = &r->c->shape.attention;
+    size_t width = (size_t)2 * a->n_kv_heads * a->head_dim;
+    for (size_t row = 0; row < (size_t)r->n_rows; row++)
+        memmove(r->x + row * width, r->x + (row + 1) * r->problem->x_width - width, sizeof(float) * width);
+    return width;
+}
 
 static void launch(run *r) {
     rig *rig = r->rig;
@@ -156,18 +210,23 @@ static void launch(run *r) {
     batch->n_rows = r->n_rows;
     batch->n_seqs = r->n_seqs;
     batch->max_seq_rows = r->max_seq_rows;
+    batch->n_replay_rows = r->n_replay_rows;
     rig_put(rig, batch->seqs, r->seqs, r->n_seqs * sizeof *r->seqs);
     rig_put(rig, batch->row_seq, r->row_seq, r->n_rows * sizeof *r->row_seq);
-    rig_put_floats(rig, rig->in, rig->info.act_type, r->x, (size_t)r->n_rows * p->x_width);
+    size_t width = r->only_store ? drop_queries(r) : (size_t)p->x_width;
+    rig_put_floats(rig, rig->in, rig->info.act_type, r->x, r->n_rows * width);
     rig_fill(rig, rig->out, CHECK_POISON, op_type_bytes(rig->info.act_type) * r->n_rows * p->y_width);
     float *const *v = rig->vectors;
     if (p->recurrent) {
-        rig->backend->gdn(rig->dev, rig->out, rig->in, &(op_gdn_layer){CHECK_LAYER, v[0], v[1], v[2], v[3], NULL},
+        rig->backend->gdn(rig->dev, rig->out, rig->in, &(op_gdn_layer){CHECK_LAYER, v[0], v[1], v[2], v[3], rig->log},
                           batch);
     } else {
         op_attention_layer layer = {CHECK_LAYER, p->norms ? v[0] : NULL, p->norms ? v[1] : NULL, v[2],
                                     p->norms ? 0 : 0.2f};
-        rig->backend->attention(rig->dev, rig->out, rig->in, &layer, batch);
+        if (r->only_store)
+            rig->backend->store_kv(rig->dev, rig->in, &layer, batch);
+        else
+            rig->backend->attention(rig->dev, rig->out, rig->in, &layer, batch);
     }
     rig_get_floats(rig, r->y, rig->out, rig->info.act_type, (size_t)r->n_rows * p->y_width);
 }
@@ -185,7 +244,7 @@ static bool judge_step(const run *r, errmsg *err) {
     size_t width = r->problem->y_width;
     for (int s = 0; s < r->n_seqs; s++) {
         const op_seq *seq = &r->seqs[s];
-        for (int j = 0; j < seq->n_rows; j++) {
+        for (int j = 0; j < r->n_true_rows[s]; j++) {
             int position = seq->position + j;
             float *expected = r->problem->expected[r->owners[s]] + position * width;
             if (!judge_row(r, r->y + (seq->first_row + j) * width, expected, position, err))
@@ -233,7 +292,7 @@ static void lay_out_pool(run *r) {
         rig_fill(r->rig, r->rig->batch.pool, r->plan->hostile ? CHECK_POISON : 0, (1 + n_pages) * shape->page_bytes);
 }
 
-static bool run_plan(checker *c, rig *rig, const problem *p, const plan *plan, errmsg *err) {
+static bool run_plan(checker *c, rig *rig, problem *p, const plan *plan, errmsg *err) {
     size_t max_rows = c->shape.max_rows;
     run r = {.c = c,
              .rig = rig,
@@ -247,7 +306,7 @@ static bool run_plan(checker *c, rig *rig, const problem *p, const plan *plan, e
     bool ok = true;
     while (ok && plan_step(&r)) {
         launch(&r);
-        ok = judge_step(&r, err);
+        ok = r.only_store || judge_step(&r, err);
     }
     ok = ok && (!plan->hostile || judge_pool(&r, err));
     free(r.pages);
@@ -255,6 +314,17 @@ static bool run_plan(checker *c, rig *rig, const problem *p, const plan *plan, e
     free(r.x);
     free(r.y);
     return ok || err_prefix(err, "%s", plan->name);
+}
+
+/* Runs again for as long as that replays a new number of drafts. */
+static bool speculate(checker *c, problem *p, errmsg *err) {
+    for (int n_idle = 0; n_idle < 2;) {
+        uint32_t before = p->replayed;
+        if (!run_plan(c, &c->subject, p, &speculating, err)) return false;
+        if (!p->recurrent || p->replayed == (2u << OP_MAX_DRAFTS) - 1) break;
+        n_idle = p->replayed == before ? n_idle + 1 : 0;
+    }
+    return true;
 }
 
 static bool solve(checker *c, problem *p, int longest, errmsg *err) {
@@ -266,6 +336,7 @@ static bool solve(checker *c, problem *p, int longest, errmsg *err) {
     }
     bool ok = run_plan(c, &c->reference, p, &plain, err) && run_plan(c, &c->subject, p, &plain, err);
     for (size_t i = 0; ok && i < COUNT_OF(hostile_plans); i++) ok = run_plan(c, &c->subject, p, &hostile_plans[i], err);
+    ok = ok && (!c->shape.max_draft_rows || speculate(c, p, err));
     for (int i = 0; i < CHECK_SEQS; i++) {
         free(p->x[i]);
         free(p->expected[i]);
@@ -273,15 +344,8 @@ static bool solve(checker *c, problem *p, int longest, errmsg *err) {
     return ok;
 }
 
-/* Takes the values. */
-static void set_vector(checker *c, int index, float *values, int n) {
-    rig_put_floats(&c->subject, c->subject.vectors[index], OP_F32, values, n);
-    rig_put_floats(&c->reference, c->reference.vectors[index], OP_F32, values, n);
-    free(values);
-}
-
 static void set_random_vector(checker *c, int index, int n, float centre, float spread) {
-    set_vector(c, index, check_random(c, OP_F32, n, centre, spread), n);
+    check_set_vector(c, index, check_random(c, OP_F32, n, centre, spread), n);
 }
 
 bool check_attention(checker *c, errmsg *err) {
@@ -290,7 +354,7 @@ bool check_attention(checker *c, errmsg *err) {
     set_random_vector(c, 1, a->head_dim, 1.2f, 0.5f);
     float *inv_freq = mem_zalloc(a->head_dim, sizeof *inv_freq);
     for (int i = 0; i < a->rope_dim / 2; i++) inv_freq[i] = powf(1e4f, -2.0f * (float)i / (float)a->rope_dim);
-    set_vector(c, 2, inv_freq, a->rope_dim / 2);
+    check_set_vector(c, 2, inv_freq, a->rope_dim / 2);
 
     /* Even in FP32, a key that lies between two 16-bit values may round the other way than in the reference. */
     bool fine_kv = c->subject.info.kv_type == OP_F16;

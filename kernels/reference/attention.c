@@ -62,21 +62,29 @@ static void attend(const context *c, float *y, const float *q, const float *gate
     free(scores);
 }
 
-static void store_sequence(const context *c, float *qkv) {
-    const op_attention_shape *a = &c->shape->attention;
+/* k and v end each row. */
+static void store_rows(context c, float *rows, int width) {
+    const op_attention_shape *a = &c.shape->attention;
     int kv_width = a->n_kv_heads * a->head_dim;
-    for (int i = 0; i < c->seq->n_rows; i++) {
-        float *values = qkv + (size_t)(c->seq->first_row + i + 1) * op_attention_width(a) - kv_width;
-        for (int h = 0; h < a->n_kv_heads; h++)
-            store_kv(c, values - kv_width + h * a->head_dim, values + h * a->head_dim, h, c->seq->position + i);
+    for (c.seq = c.batch->seqs; c.seq < c.batch->seqs + c.batch->n_seqs; c.seq++) {
+        for (int i = 0; i < c.seq->n_rows; i++) {
+            float *values = rows + (size_t)(c.seq->first_row + i + 1) * width - kv_width;
+            for (int h = 0; h < a->n_kv_heads; h++)
+                store_kv(&c, values - kv_width + h * a->head_dim, values + h * a->head_dim, h, c.seq->position + i);
+        }
     }
+}
+
+void reference_store_kv(op_device *dev, op_act *kv, const op_attention_layer *layer, const op_batch *batch) {
+    const op_attention_shape *a = &host_shape(dev)->attention;
+    store_rows((context){host_shape(dev), layer, batch, NULL}, kv, 2 * a->n_kv_heads * a->head_dim);
 }
 
 void reference_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer,
                          const op_batch *batch) {
     const op_attention_shape *a = &host_shape(dev)->attention;
     context c = {host_shape(dev), layer, batch, NULL};
-    for (c.seq = batch->seqs; c.seq < batch->seqs + batch->n_seqs; c.seq++) store_sequence(&c, qkv);
+    store_rows(c, qkv, op_attention_width(a));
     for (size_t r = 0; r < (size_t)batch->n_rows; r++) {
         if (batch->row_seq[r] == OP_NONE) continue;
         c.seq = &batch->seqs[batch->row_seq[r]];

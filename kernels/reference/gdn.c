@@ -2,6 +2,7 @@
 #include "kernels/reference/reference.h"
 
 #include "common/mem.h"
+#include "common/util.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -98,9 +99,10 @@ void reference_gdn(op_device *dev, op_act *y, const op_act *x, const op_gdn_laye
                      mem_zalloc(OP_CONV_TAPS * op_conv_channels(g), sizeof(float)),
                      mem_zalloc(op_conv_channels(g), sizeof(float))};
         if (seq->state != OP_NONE) move_state(&c, seq->state, LOAD);
-        for (int i = 0; i < seq->n_rows; i++) {
-            size_t r = seq->first_row + i;
-            step_token(&c, (float *)y + r * g->v_heads * g->v_dim, (const float *)x + r * op_gdn_width(g));
+        host_log_drafts(g, layer, x, seq, 0, op_gdn_width(g));
+        for (int i = -seq->n_replay; i < seq->n_rows; i++) {
+            size_t r = seq->first_row + MAX(i, 0); /* The first row's output overwrites those of the replay. */
+            step_token(&c, (float *)y + r * g->v_heads * g->v_dim, host_gdn_row(g, layer, x, seq, i));
             for (const op_save *save = seq->saves; save < seq->saves + seq->n_saves; save++)
                 if (save->n_rows == i + 1) move_state(&c, save->state, SAVE);
         }

@@ -77,6 +77,18 @@ static void add_norm(op_device *dev, op_act *y, float *residual, const op_act *d
     for (int r = 0; r < n_rows; r++) reference_rms_norm((float *)y + r * n, residual + r * n, weight, n, shape->eps);
 }
 
+static void draft_stem(op_device *dev, op_act *y, float *residual, const op_matrix *table, const uint32_t *tokens,
+                       const float *token_norm, const op_act *hidden, const float *hidden_norm, int n_rows) {
+    const op_shape *shape = host_shape(dev);
+    size_t n = shape->hidden;
+    embed(dev, residual, table, &(op_batch){.n_rows = n_rows, .tokens = tokens});
+    for (size_t r = 0; r < (size_t)n_rows; r++) {
+        reference_rms_norm((float *)y + 2 * r * n, residual + r * n, token_norm, n, shape->eps);
+        reference_rms_norm((float *)y + (2 * r + 1) * n, (const float *)hidden + r * n, hidden_norm, n, shape->eps);
+    }
+    memset(residual, 0, sizeof *residual * n_rows * n);
+}
+
 static void matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
     (void)dev;
     const matrix *m = (const matrix *)w;
@@ -106,6 +118,8 @@ const op_backend *op_backend_reference(void) {
         .attention = reference_attention,
         .gdn = reference_gdn,
         .sample = reference_sample,
+        .draft_stem = draft_stem,
+        .store_kv = reference_store_kv,
     };
     return &backend;
 }

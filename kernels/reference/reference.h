@@ -15,5 +15,6 @@ void reference_rms_norm(float *y, const float *x, const float *weight, int n, fl
  * check relies on that to judge a long context in little time. */
 void reference_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer,
                          const op_batch *batch);
+void reference_store_kv(op_device *dev, op_act *kv, const op_attention_layer *layer, const op_batch *batch);
 void reference_gdn(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch);
 void reference_sample(op_device *dev, const float *logits, const op_batch *batch);

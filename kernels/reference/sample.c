@@ -56,8 +56,10 @@ static int choose(entry *entries, const float *logits, int n, const op_sample *s
     }
     for (int i = s->first_bias; i < s->first_bias + s->n_bias; i++)
         entries[batch->biases[i].token].value += batch->biases[i].bias;
-    for (int t = 0; s->seen != OP_NONE && t < n; t++)
-        entries[t].value = sampling_penalise(entries[t].value, batch->seen[(size_t)s->seen * n + t], s);
+    for (int t = 0; s->seen != OP_NONE && t < n; t++) {
+        uint16_t seen = sampling_with_drafts(batch->seen[(size_t)s->seen * n + t], t, batch->tokens, s);
+        entries[t].value = sampling_penalise(entries[t].value, seen, s);
+    }
     qsort(entries, n, sizeof *entries, best_first);
     if (entries[0].value == -INFINITY) return OP_NONE;
     return s->temperature == 0 ? (int)entries[0].token : draw(entries, n, s);
@@ -85,7 +87,6 @@ void reference_sample(op_device *dev, const float *logits, const op_batch *batch
         *result = (op_result){.token = s->row == OP_NONE ? OP_NONE : choose(entries, row, n, s, batch)};
         if (result->token == OP_NONE) continue;
         if (s->n_logprobs != OP_NONE) report_logprobs(result, entries, row, n, s->n_logprobs);
-        host_count_token(host_shape(dev), batch, s, result->token);
     }
     free(entries);
 }

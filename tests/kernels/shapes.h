@@ -13,7 +13,8 @@ static inline op_shape test_shape(int hidden, int intermediate, int n_vocab, op_
                       .gdn = gdn,
                       .max_rows = 512,
                       .max_seqs = 64,
-                      .max_samples = 64};
+                      .max_samples = 64,
+                      .max_draft_rows = 64};
 }
 
 /* Query groups of 3, rope on a quarter of each head, and 3 value heads to a key head. */

@@ -51,8 +51,35 @@ static void attention_without_norms(op_device *dev, op_act *y, op_act *qkv, cons
 static void gdn_that_saves_only_at_the_end(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer,
                                            const op_batch *batch) {
     op_seq *seq = (op_seq *)batch->seqs;
-    for (int i = 0; i < seq->n_saves; i++) seq->saves[i].n_rows = seq->n_rows;
+    for (int i = 0; seq->n_rows && i < seq->n_saves; i++) seq->saves[i].n_rows = seq->n_rows;
     op_backend_reference()->gdn(dev, y, x, layer, batch);
+}
+
+static int faulty_replay;
+
+static void gdn_that_drops_a_replayed_row(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer,
+                                          const op_batch *batch) {
+    for (op_seq *seq = (op_seq *)batch->seqs; seq < batch->seqs + batch->n_seqs; seq++)
+        seq->n_replay -= seq->n_replay == faulty_replay;
+    op_backend_reference()->gdn(dev, y, x, layer, batch);
+}
+
+static void store_kv_without_norms(op_device *dev, op_act *kv, const op_attention_layer *layer, const op_batch *batch) {
+    op_backend_reference()->store_kv(dev, kv, &(op_attention_layer){.index = layer->index, .inv_freq = layer->inv_freq},
+                                     batch);
+}
+
+static void sample_without_drafts(op_device *dev, const float *logits, const op_batch *batch) {
+    for (int i = 0; i < batch->n_samples; i++) ((op_sample *)batch->samples)[i].n_unseen = 0;
+    op_backend_reference()->sample(dev, logits, batch);
+}
+
+static void accept_that_counts_twice(op_device *dev, const op_batch *batch, const op_chain *chain) {
+    for (int i = 0; i < 2; i++) op_backend_reference()->accept(dev, batch, chain);
+}
+
+static void draft_next_that_drafts_twice(op_device *dev, const op_batch *batch, const op_chain *chain) {
+    for (int i = 0; i < 2; i++) op_backend_reference()->draft_next(dev, batch, chain);
 }
 
 static void sample_without_top_p(op_device *dev, const float *logits, const op_batch *batch) {
@@ -101,9 +128,19 @@ TEST(a_fault_in_a_narrow_quantised_part_is_caught) {
     assert_non_null(strstr(err.text, "int4_zero"));
 }
 
+TEST(planted_faults_in_speculation_are_caught) {
+    for (faulty_replay = 1; faulty_replay <= OP_MAX_DRAFTS; faulty_replay++)
+        ASSERT_CAUGHT(gdn, gdn_that_drops_a_replayed_row, "gdn", "changed");
+    ASSERT_CAUGHT(store_kv, store_kv_without_norms, "attention", "changed");
+    ASSERT_CAUGHT(sample, sample_without_drafts, "sample", "token");
+    ASSERT_CAUGHT(accept, accept_that_counts_twice, "accept", "seen");
+    ASSERT_CAUGHT(draft_next, draft_next_that_drafts_twice, "accept", "after draft_next");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(the_reference_passes),
                                        cmocka_unit_test(planted_faults_are_caught),
+                                       cmocka_unit_test(planted_faults_in_speculation_are_caught),
                                        cmocka_unit_test(a_fault_in_a_narrow_quantised_part_is_caught)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -58,7 +58,9 @@ static uint64_t hash_outputs(int n_threads) {
     op_backend hashing = *op_backend_cpu();
     hashing.download = download_and_hash;
     outputs_hash = 0;
-    assert_conforms(&hashing, n_threads, tiny_hybrid_shape(), (op_check_config){0});
+    static const char *const threaded[] = {"embed", "add_norm", "matmul", "attention", "gdn", "sample", "draft_stem"};
+    for (size_t i = 0; i < sizeof threaded / sizeof *threaded; i++)
+        assert_conforms(&hashing, n_threads, tiny_hybrid_shape(), (op_check_config){.only = threaded[i]});
     return outputs_hash;
 }
 

@@ -50,7 +50,7 @@ typedef struct {
     const op_shape *shape;
     const op_attention_layer *layer;
     const op_batch *batch;
-    float *y, *qkv;
+    float *y, *qkv; /* With no y, the rows hold only k and v. */
     int dim, group;
     shared_scratch *shared;
     int n_blocks, n_partials;
@@ -121,12 +121,12 @@ static void prepare_row(const void *context, int row, int thread) {
         turn.cos[i] = (float)cos(angle) * (1 + job->layer->rope_boost);
         turn.sin[i] = (float)sin(angle) * (1 + job->layer->rope_boost);
     }
-    for (int h = 0; h < a->n_heads; h++) {
+    for (int h = 0; job->y && h < a->n_heads; h++) {
         norm_and_turn(job, query_at(job, row, h), job->layer->q_norm, &turn);
         scale_floats(query_at(job, row, h), job->dim, 1 / sqrtf((float)job->dim));
     }
-    for (int h = 0; h < a->n_kv_heads; h++) {
-        float *k = query_at(job, row, a->n_heads) + h * job->dim;
+    float *k = job->y ? query_at(job, row, a->n_heads) : job->qkv + (size_t)row * 2 * a->n_kv_heads * job->dim;
+    for (int h = 0; h < a->n_kv_heads; h++, k += job->dim) {
         norm_and_turn(job, k, job->layer->k_norm, &turn);
         store_kv(keys_at(job, seq, h, position), position % OP_PAGE_TOKENS, k, k + a->n_kv_heads * job->dim, job->dim);
     }
@@ -338,4 +338,10 @@ void cpu_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_la
     pool_run(cpu->pool, prepare_row, &job, batch->n_rows);
     for (int i = 0; i < batch->n_seqs; i++) queue_sequence(&job, &batch->seqs[i]);
     run_queued(&job);
+}
+
+void cpu_store_kv(op_device *dev, op_act *kv, const op_attention_layer *layer, const op_batch *batch) {
+    const op_shape *shape = host_shape(dev);
+    attention_job job = {.shape = shape, .layer = layer, .batch = batch, .qkv = kv, .dim = shape->attention.head_dim};
+    pool_run(((cpu_device *)dev)->pool, prepare_row, &job, batch->n_rows);
 }

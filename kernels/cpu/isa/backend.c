@@ -79,4 +79,6 @@ const op_backend cpu_backend = {
     .attention = cpu_attention,
     .gdn = cpu_gdn,
     .sample = cpu_sample,
+    .draft_stem = cpu_draft_stem,
+    .store_kv = cpu_store_kv,
 };

@@ -17,6 +17,8 @@
 #define cpu_matmul PER_ISA(cpu_matmul)
 #define cpu_attention PER_ISA(cpu_attention)
 #define cpu_attention_scratch PER_ISA(cpu_attention_scratch)
+#define cpu_store_kv PER_ISA(cpu_store_kv)
+#define cpu_draft_stem PER_ISA(cpu_draft_stem)
 #define cpu_gdn PER_ISA(cpu_gdn)
 #define cpu_gdn_scratch PER_ISA(cpu_gdn_scratch)
 #define cpu_sample PER_ISA(cpu_sample)
@@ -51,5 +53,8 @@ void cpu_embed(op_device *dev, float *residual, const op_matrix *table, const op
 void cpu_add_norm(op_device *dev, op_act *y, float *residual, const op_act *delta, const float *weight, int n_rows);
 void cpu_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows);
 void cpu_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer, const op_batch *batch);
+void cpu_store_kv(op_device *dev, op_act *kv, const op_attention_layer *layer, const op_batch *batch);
+void cpu_draft_stem(op_device *dev, op_act *y, float *residual, const op_matrix *table, const uint32_t *tokens,
+                    const float *token_norm, const op_act *hidden, const float *hidden_norm, int n_rows);
 void cpu_gdn(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch);
 void cpu_sample(op_device *dev, const float *logits, const op_batch *batch);

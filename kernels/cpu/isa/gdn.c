@@ -3,6 +3,8 @@
  * A task takes one key head of one sequence, with the value heads that share it, through all the step's rows. The
  * columns of S do not interact, so S is stored as strips, [v_dim / STRIP][k_dim][STRIP], and a strip stays in the
  * first-level cache for a chunk of rows. S is read from the old state's pages and written straight to the new one's.
+ * A round of speculation is one chunk: a strip goes through the replayed rows and the real one into the pages, and on
+ * through the drafts in a spare strip.
  *
  * Order of addition: the convolution adds its taps oldest first, and norms use sum_of_squares. S'k and S'q are each
  * two chains, over the even and over the odd elements of the key, which are added at the end. */
@@ -27,22 +29,37 @@ typedef struct {
 
 typedef struct {
     const gdn_job *job;
+    const op_seq *seq;
     int key_head, n_heads; /* And how many value heads use it. */
     int width;             /* Of its q, k and v channels together. */
     float *inputs;         /* [HISTORY + CHUNK][width] */
     float *qkv;            /* [CHUNK][width]. A strip's outputs replace its v. */
     float *unsaved;        /* [n_heads] S, for rows after the last save. */
+    float *spare;          /* One strip. */
     int state;             /* The page list that holds S now; OP_NONE for zeros; or UNSAVED. */
 } gdn_task;
 
 enum { UNSAVED = OP_NONE - 1 };
+
+/* Rows that run together. `first` counts within the sequence, and is negative for replayed rows. */
+typedef struct {
+    int first, n_rows;
+    int n_replayed; /* Leading rows, which have no output; fewer than n_rows. */
+    int n_kept;     /* Leading rows that the next state includes; 1 or more. */
+} chunk;
+
+_Static_assert(CHUNK > 2 * OP_MAX_DRAFTS, "a round is one chunk");
+
+static const float *input_row(const gdn_task *t, int i) {
+    return host_gdn_row(&t->job->shape->gdn, t->job->layer, t->job->x, t->seq, i);
+}
 
 static int task_width(const op_gdn_shape *g) { return 2 * g->k_dim + g->v_heads / g->k_heads * g->v_dim; }
 
 scratch_size cpu_gdn_scratch(const op_shape *shape) {
     const op_gdn_shape *g = &shape->gdn;
     if (!g->k_heads) return (scratch_size){0};
-    size_t rows_bytes = sizeof(float) * (HISTORY + 2 * CHUNK) * task_width(g);
+    size_t rows_bytes = sizeof(float) * ((HISTORY + 2 * CHUNK) * task_width(g) + g->k_dim * STRIP);
     return (scratch_size){.thread_bytes = rows_bytes + g->v_heads / g->k_heads * op_state_head_bytes(g)};
 }
 
@@ -74,11 +91,11 @@ static void move_history(const gdn_task *t, int state, direction way) {
     }
 }
 
-static void convolve_row(const gdn_task *t, int row) {
+static void convolve_row(const gdn_task *t, int row, bool with_q) {
     const op_gdn_shape *g = &t->job->shape->gdn;
     int channels = op_conv_channels(g), width = t->width;
     float *out = t->qkv + row * width;
-    for (int r = 0; r < 2 + t->n_heads; r++) {
+    for (int r = with_q ? 0 : 1; r < 2 + t->n_heads; r++) {
         channel_run run = run_at(t, r);
         const float *taps = t->job->layer->conv + run.start, *in = t->inputs + row * width + run.local;
         float *to = out + run.local;
@@ -90,20 +107,18 @@ static void convolve_row(const gdn_task *t, int row) {
         }
     }
     float *q = out, *k = out + g->k_dim;
-    scale_floats(q, g->k_dim, 1 / sqrtf((sum_of_squares(q, g->k_dim) + 1e-6f) * (float)g->k_dim));
+    if (with_q) scale_floats(q, g->k_dim, 1 / sqrtf((sum_of_squares(q, g->k_dim) + 1e-6f) * (float)g->k_dim));
     scale_floats(k, g->k_dim, 1 / sqrtf(sum_of_squares(k, g->k_dim) + 1e-6f));
 }
 
-static void convolve(const gdn_task *t, const float *x, int n_rows) {
-    size_t x_width = op_gdn_width(&t->job->shape->gdn);
+static void convolve(const gdn_task *t, chunk c) {
     for (int r = 0; r < 2 + t->n_heads; r++) {
         channel_run run = run_at(t, r);
-        for (int row = 0; row < n_rows; row++)
-            memcpy(t->inputs + (HISTORY + row) * t->width + run.local, x + row * x_width + run.start,
+        for (int row = 0; row < c.n_rows; row++)
+            memcpy(t->inputs + (HISTORY + row) * t->width + run.local, input_row(t, c.first + row) + run.start,
                    sizeof(float) * run.n);
     }
-    for (int row = 0; row < n_rows; row++) convolve_row(t, row);
-    memmove(t->inputs, t->inputs + n_rows * t->width, sizeof(float) * HISTORY * t->width);
+    for (int row = 0; row < c.n_rows; row++) convolve_row(t, row, row >= c.n_replayed);
 }
 
 /* ---- The delta rule ---- */
@@ -121,7 +136,7 @@ INLINE void strip_add(strip_sum *sum, int parity, int j, vec cell, vec factor) {
 /* One row: delta = beta (v - alpha S'k); S = alpha S + k delta'; v = S'q. `recalled` is S'k, and the same pass makes
  * it for the next row. The last row has none, and prefetches the next strip in its place. */
 INLINE void step_strip(float *to, const float *from, int k_dim, const float *q, const float *next_k, float *v,
-                       float alpha, float beta, strip_sum *recalled) {
+                       float alpha, float beta, strip_sum *recalled, bool with_output, const float *ahead) {
     const float *k = q + k_dim;
     vec delta[STRIP_VECS];
     UNROLLED for (int j = 0; j < STRIP_VECS; j++) delta[j] =
@@ -132,15 +147,16 @@ INLINE void step_strip(float *to, const float *from, int k_dim, const float *q, 
         UNROLLED for (int parity = 0; parity < 2; parity++) {
             size_t i = pair + parity;
             vec k_i = vec_splat(k[i]), q_i = vec_splat(q[i]), next_k_i = vec_splat(next_k ? next_k[i] : 0);
-            if (!next_k) prefetch(from + (k_dim + i) * STRIP);
+            if (!next_k) prefetch(ahead + i * STRIP);
             UNROLLED for (int j = 0; j < STRIP_VECS; j++) {
                 vec cell = vec_fma(k_i, delta[j], vec_load(from + i * STRIP + j * LANES) * alpha);
                 vec_store(to + i * STRIP + j * LANES, cell);
-                strip_add(&out, parity, j, cell, q_i);
+                if (with_output) strip_add(&out, parity, j, cell, q_i);
                 if (next_k) strip_add(recalled, parity, j, cell, next_k_i);
             }
         }
     }
+    if (!with_output) return;
     UNROLLED for (int j = 0; j < STRIP_VECS; j++) vec_store(v + j * LANES, strip_total(&out, j));
 }
 
@@ -148,23 +164,29 @@ typedef struct {
     float alpha[CHUNK], beta[CHUNK];
 } gates;
 
-static void run_strip(const gdn_task *t, float *to, const float *from, float *v, const gates *gate, int n_rows) {
-    int k_dim = t->job->shape->gdn.k_dim, width = t->width, last = n_rows - 1;
-    const float *q = t->qkv;
+static void run_strip(const gdn_task *t, float *to, const float *from, float *v, const gates *gate, chunk c) {
+    int k_dim = t->job->shape->gdn.k_dim, width = t->width, last = c.n_rows - 1, row = 0;
+    const float *q = t->qkv, *ahead = from + k_dim * STRIP;
     strip_sum recalled = {0};
     for (size_t i = 0; i < (size_t)k_dim; i += 2)
         UNROLLED for (int parity = 0; parity < 2; parity++) UNROLLED for (int j = 0; j < STRIP_VECS; j++) strip_add(
             &recalled, parity, j, vec_load(from + (i + parity) * STRIP + j * LANES), vec_splat(q[k_dim + i + parity]));
-    for (int row = 0; row < last; row++, q += width, v += width, from = to)
-        step_strip(to, from, k_dim, q, q + width + k_dim, v, gate->alpha[row], gate->beta[row], &recalled);
-    step_strip(to, from, k_dim, q, NULL, v, gate->alpha[last], gate->beta[last], &recalled);
+    for (; row < c.n_replayed; row++, q += width, v += width, from = to)
+        step_strip(to, from, k_dim, q, q + width + k_dim, v, gate->alpha[row], gate->beta[row], &recalled, false, NULL);
+    for (; row < last; row++, q += width, v += width) {
+        step_strip(to, from, k_dim, q, q + width + k_dim, v, gate->alpha[row], gate->beta[row], &recalled, true, NULL);
+        from = to;
+        if (row + 1 == c.n_kept) to = t->spare;
+    }
+    step_strip(to, from, k_dim, q, NULL, v, gate->alpha[last], gate->beta[last], &recalled, true, ahead);
 }
 
 /* In double, C libraries agree on the FP32 bits. */
-static void compute_gates(const gdn_job *job, gates *gate, const float *x, int head, int n_rows) {
+static void compute_gates(const gdn_task *t, gates *gate, int head, chunk c) {
+    const gdn_job *job = t->job;
     const op_gdn_shape *g = &job->shape->gdn;
-    const float *b = x + op_conv_channels(g) + g->v_heads * g->v_dim + head;
-    for (int row = 0; row < n_rows; row++, b += op_gdn_width(g)) {
+    for (int row = 0; row < c.n_rows; row++) {
+        const float *b = input_row(t, c.first + row) + op_conv_channels(g) + g->v_heads * g->v_dim + head;
         double a = (double)b[g->v_heads] + job->layer->dt_bias[head];
         gate->alpha[row] = (float)exp(job->layer->decay[head] * (MAX(a, 0) + log(1 + exp(-fabs(a)))));
         gate->beta[row] = (float)(1 / (1 + exp(-(double)*b)));
@@ -191,29 +213,36 @@ static float *head_state(const gdn_task *t, int state, int i) {
     return host_state_head(job->shape, job->batch, state, job->layer->index, value_head(t, i));
 }
 
-static void run_chunk(gdn_task *t, int first_row, int n_rows, int next_state) {
+static void run_chunk(gdn_task *t, chunk c, int next_state) {
     const op_gdn_shape *g = &t->job->shape->gdn;
-    const float *x = t->job->x + (size_t)first_row * op_gdn_width(g);
-    convolve(t, x, n_rows);
+    convolve(t, c);
     for (int i = 0; i < t->n_heads; i++) {
         float *to = head_state(t, next_state, i), *v = t->qkv + 2 * g->k_dim + i * g->v_dim;
         const float *from = t->state == OP_NONE ? memset(to, 0, op_state_head_bytes(g)) : head_state(t, t->state, i);
         gates gate;
-        compute_gates(t->job, &gate, x, value_head(t, i), n_rows);
-        for (int j = 0; j < g->v_dim; j += STRIP)
-            run_strip(t, to + j * g->k_dim, from + j * g->k_dim, v + j, &gate, n_rows);
-        write_outputs(t, v, first_row, n_rows, value_head(t, i));
+        compute_gates(t, &gate, value_head(t, i), c);
+        for (int j = 0; j < g->v_dim; j += STRIP) run_strip(t, to + j * g->k_dim, from + j * g->k_dim, v + j, &gate, c);
+        write_outputs(t, v + c.n_replayed * t->width, t->seq->first_row + c.first + c.n_replayed,
+                      c.n_rows - c.n_replayed, value_head(t, i));
     }
+    memmove(t->inputs, t->inputs + c.n_kept * t->width, sizeof(float) * HISTORY * t->width);
     t->state = next_state;
 }
 
-/* Runs rows [first_row, end_row), of which there may be none, and leaves the state in next_state. */
-static void advance(gdn_task *t, int first_row, int end_row, int next_state) {
-    for (int row = first_row; row < end_row; row += CHUNK) run_chunk(t, row, MIN(CHUNK, end_row - row), next_state);
-    if (next_state == UNSAVED) return;
+/* Runs rows [first, end), of which there may be none, and leaves the state in next_state. The last chunk also runs
+ * the n_extra rows after them, which the state leaves out, if it has room for all. Returns the next row to run. */
+static int advance(gdn_task *t, int first, int end, int n_extra, int next_state) {
+    while (first < end) {
+        chunk c = {.first = first, .n_replayed = MAX(-first, 0), .n_kept = MIN(CHUNK, end - first)};
+        c.n_rows = c.n_kept + (end + n_extra - first <= CHUNK ? n_extra : 0);
+        run_chunk(t, c, next_state);
+        first += c.n_rows;
+    }
+    if (next_state == UNSAVED) return first;
     for (int i = 0; t->state != next_state && i < t->n_heads; i++)
         memmove(head_state(t, next_state, i), head_state(t, t->state, i), op_state_head_bytes(&t->job->shape->gdn));
     move_history(t, next_state, SAVE);
+    return first;
 }
 
 static void run_task(const void *context, int index, int thread) {
@@ -222,24 +251,28 @@ static void run_task(const void *context, int index, int thread) {
     const op_seq *seq = &job->batch->seqs[index / g->k_heads];
     if (!seq->n_rows) return;
     gdn_task t = {.job = job,
+                  .seq = seq,
                   .key_head = index % g->k_heads,
                   .n_heads = g->v_heads / g->k_heads,
                   .width = task_width(g),
                   .inputs = thread_scratch(job->cpu, thread),
                   .state = seq->state};
     t.qkv = t.inputs + (HISTORY + CHUNK) * t.width;
-    t.unsaved = t.qkv + CHUNK * t.width;
+    t.spare = t.qkv + CHUNK * t.width;
+    t.unsaved = t.spare + g->k_dim * STRIP;
     if (seq->state == OP_NONE)
         memset(t.inputs, 0, sizeof(float) * HISTORY * t.width);
     else
         move_history(&t, seq->state, LOAD);
 
-    int row = seq->first_row;
-    for (const op_save *save = seq->saves; save < seq->saves + seq->n_saves; save++) {
-        advance(&t, row, seq->first_row + save->n_rows, save->state);
-        row = seq->first_row + save->n_rows;
+    host_log_drafts(g, job->layer, job->x, seq, part_start(t.key_head, op_gdn_width(g), g->k_heads),
+                    part_start(t.key_head + 1, op_gdn_width(g), g->k_heads));
+    int row = -seq->n_replay;
+    for (int i = 0; i < seq->n_saves; i++) {
+        int end = seq->saves[i].n_rows;
+        row = advance(&t, row, end, i == seq->n_saves - 1 ? seq->n_rows - end : 0, seq->saves[i].state);
     }
-    advance(&t, row, seq->first_row + seq->n_rows, UNSAVED);
+    advance(&t, row, seq->n_rows, 0, UNSAVED);
 }
 
 void cpu_gdn(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch) {

@@ -45,13 +45,19 @@ static bool load(const row *r, const float *logits) {
     return !ivec_sum(odd & 1);
 }
 
-static void penalise(const row *r, const uint16_t *seen, const op_sample *s) {
+static void penalise(const row *r, const uint16_t *seen, const uint32_t *tokens, const op_sample *s) {
+    float drafted[OP_MAX_DRAFTS];
+    for (int i = 0; i < s->n_unseen; i++) {
+        uint32_t t = tokens[s->row - i];
+        drafted[i] = sampling_penalise(r->x[t], sampling_with_drafts(seen[t], t, tokens, s), s);
+    }
     static const uint16_t unseen[OP_ALIGN];
     for (int first = 0; first < r->n_vocab; first += OP_ALIGN) {
         if (first + OP_ALIGN <= r->n_vocab && !memcmp(seen + first, unseen, sizeof unseen)) continue;
         for (int t = first; t < MIN(first + OP_ALIGN, r->n_vocab); t++)
             r->x[t] = sampling_penalise(r->x[t], seen[t], s);
     }
+    for (int i = 0; i < s->n_unseen; i++) r->x[tokens[s->row - i]] = drafted[i];
 }
 
 static void find_maxima(row *r) {
@@ -208,11 +214,10 @@ static void sample_row(const void *context, int index, int thread) {
     if (s->row == OP_NONE || !load(&r, logits)) return;
 
     for (int i = s->first_bias; i < s->first_bias + s->n_bias; i++) x[batch->biases[i].token] += batch->biases[i].bias;
-    if (s->seen != OP_NONE) penalise(&r, batch->seen + (size_t)s->seen * n_vocab, s);
+    if (s->seen != OP_NONE) penalise(&r, batch->seen + (size_t)s->seen * n_vocab, batch->tokens, s);
     find_maxima(&r);
     if (!(r.max > -INFINITY)) return;
     result->token = s->temperature == 0 ? argmax(&r) : draw_filtered(&r, s);
-    host_count_token(&job->cpu->host.shape, batch, s, result->token);
 
     if (s->n_logprobs == OP_NONE) return;
     if (s->n_bias || s->seen != OP_NONE) {
