@@ -3,6 +3,7 @@
 #include "common/half.h"
 #include "common/mem.h"
 #include "common/util.h"
+#include "kernels/ops.h"
 
 #include <stdio.h>
 #include <stdlib.h>

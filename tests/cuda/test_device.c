@@ -4,6 +4,7 @@
 #include "common/half.h"
 #include "common/mem.h"
 #include "common/util.h"
+#include "kernels/ops.h"
 
 #include <stdlib.h>
 
