@@ -59,9 +59,11 @@ SAMPLING_FN uint64_t sampling_key(const op_sample *s) {
     return sampling_mix(sampling_mix(s->seed + 0x9e3779b97f4a7c15u) ^ ((uint64_t)s->choice << 32 | s->position));
 }
 
+#define SAMPLING_KEY_STEP 0x9e3779b97f4a7c15u /* From one token to the next. */
+
 /* Smaller bits give larger noise. */
 SAMPLING_FN uint32_t sampling_bits(uint64_t key, uint32_t token) {
-    return (uint32_t)(sampling_mix(key + ((uint64_t)token + 1) * 0x9e3779b97f4a7c15u) >> 32);
+    return (uint32_t)(sampling_mix(key + ((uint64_t)token + 1) * SAMPLING_KEY_STEP) >> 32);
 }
 
 /* The winning draws are those with u near 0, where a float keeps all 32 bits. */

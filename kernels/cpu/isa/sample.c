@@ -16,15 +16,16 @@ enum { BLOCK = 128 };
 /* Each array is padded with -INFINITY to whole vectors. */
 typedef struct {
     int n_vocab, n_blocks;
-    float *x;          /* [n_blocks][BLOCK] */
-    float *candidates; /* As large. */
-    float *maxima;     /* [n_blocks] */
+    float *x;             /* [n_blocks][BLOCK] */
+    float *spare;         /* As large. */
+    float *maxima;        /* [n_blocks] */
+    uint32_t *least_bits; /* [n_blocks]; 0 until it is known. */
     float max, temperature;
 } row;
 
 scratch_size cpu_sample_scratch(const op_shape *shape) {
     size_t n_blocks = DIV_UP(shape->n_vocab, BLOCK);
-    return (scratch_size){.thread_bytes = sizeof(float) * (2 * n_blocks * BLOCK + n_blocks + 2 * LANES)};
+    return (scratch_size){.thread_bytes = sizeof(float) * 2 * (n_blocks * BLOCK + n_blocks + LANES)};
 }
 
 static void pad(float *values, int n, int multiple) {
@@ -107,35 +108,55 @@ static float kth_largest(const row *r, int k) {
     for (int b = 0; b < r->n_blocks; b++) {
         if (r->maxima[b] <= bound) continue;
         for (const float *x = r->x + b * BLOCK, *end = x + BLOCK; x < end; x++) {
-            r->candidates[n] = *x;
+            r->spare[n] = *x;
             n += *x > bound;
         }
     }
-    pad(r->candidates, n, LANES);
-    return n < k ? bound : select_largest(r->candidates, n, k);
+    pad(r->spare, n, LANES);
+    return n < k ? bound : select_largest(r->spare, n, k);
 }
 
 /* ---- Drawing. `lowest` is the least s that is kept. ---- */
 
 static float scaled(const row *r, float x) { return x == r->max ? 0 : (x - r->max) / r->temperature; }
 
-/* The sum of sampling_mass over the tokens kept, with each mass as two 20-bit halves. */
-static uint64_t mass_from(const row *r, float lowest) {
+INLINE vec scaled_vec(vec x, float max, float temperature) {
+    return (vec)((ivec)((x - max) / temperature) & (x != max));
+}
+
+/* The sum of sampling_mass over the tokens kept, with each mass as two 20-bit halves. The first call for a row
+ * leaves e^s in `spare`, for later ones with a higher `lowest`. Short loops let the processor overlap their turns. */
+static uint64_t mass_from(const row *r, float lowest, bool first_call) {
     lowest = MAX(lowest, -28); /* Below this the mass is 0. */
+    float max = r->max, temperature = r->temperature, s[BLOCK];
     uint64_t total = 0;
     for (int b = 0; b < r->n_blocks; b++) {
         if (scaled(r, r->maxima[b]) < lowest) continue;
+        float *x = r->x + b * BLOCK, *exp_s = r->spare + b * BLOCK;
+        for (int i = 0; i < BLOCK; i += LANES) vec_store(s + i, scaled_vec(vec_load(x + i), max, temperature));
+        for (int i = 0; first_call && i < BLOCK; i += LANES) vec_store(exp_s + i, vec_exp(vec_load(s + i)));
         ivec highs = {0}, lows = {0};
-        for (int i = b * BLOCK; i < (b + 1) * BLOCK; i += LANES) {
-            vec x = vec_load(r->x + i), s = vec_select(x == r->max, (vec){0}, (x - r->max) / r->temperature);
-            vec mass = vec_select(s >= lowest, vec_exp(s) * 0x1p20f, (vec){0});
+        for (int i = 0; i < BLOCK; i += LANES) {
+            vec mass = (vec)((ivec)(vec_load(exp_s + i) * 0x1p20f) & (vec_load(s + i) >= lowest));
             ivec high = __builtin_convertvector(mass, ivec);
             highs += high;
             lows += __builtin_convertvector((mass - __builtin_convertvector(high, vec)) * 0x1p20f, ivec);
         }
-        total += (ivec_sum(highs) << 20) + ivec_sum(lows);
+        total += ((uint64_t)ivec_sum(highs) << 20) + ivec_sum(lows);
     }
     return total;
+}
+
+/* The least sampling_bits in a block, in a form that compilers vectorise. It is kept for the row's later draws. */
+static uint32_t least_bits(const row *r, uint64_t key, int block) {
+    if (r->least_bits[block]) return r->least_bits[block];
+    uint32_t least = UINT32_MAX;
+    key += (uint64_t)block * BLOCK * SAMPLING_KEY_STEP;
+    _Pragma("GCC unroll 4") for (int i = 0; i < BLOCK; i++, key += SAMPLING_KEY_STEP) {
+        uint32_t bits = sampling_bits(key, 0);
+        least = MIN(least, bits);
+    }
+    return r->least_bits[block] = least;
 }
 
 /* Noise g needs a uniform draw below e^-g, so nearly every token is dismissed on its random bits alone. */
@@ -146,6 +167,7 @@ static int draw(const row *r, uint64_t key, float lowest) {
         float top = scaled(r, r->maxima[b]);
         if (top < lowest || top + SAMPLING_GUMBEL_MAX < best_score) continue;
         uint32_t most_bits = (uint32_t)MIN(0x1.01p32 * expf(top - best_score), UINT32_MAX);
+        if (least_bits(r, key, b) > most_bits) continue;
         for (int t = b * BLOCK; t < (b + 1) * BLOCK; t++) {
             if (__builtin_expect(sampling_bits(key, t) > most_bits, 1)) continue;
             float s = scaled(r, r->x[t]);
@@ -160,15 +182,16 @@ static int draw(const row *r, uint64_t key, float lowest) {
 }
 
 static int draw_filtered(const row *r, const op_sample *s) {
+    memset(r->least_bits, 0, sizeof *r->least_bits * r->n_blocks);
     float lowest = s->min_p > 0 ? logf(s->min_p) : -FLT_MAX;
     if (s->top_k > 0 && s->top_k < r->n_vocab) lowest = fmaxf(lowest, scaled(r, kth_largest(r, s->top_k)));
     if (s->top_p >= 1) return draw(r, sampling_key(s), lowest);
-    for (uint64_t needed = sampling_mass_needed(mass_from(r, lowest), s->top_p);;) {
+    for (uint64_t needed = sampling_mass_needed(mass_from(r, lowest, true), s->top_p);;) {
         int token = draw(r, sampling_key(s), lowest);
         if (r->x[token] == r->max) return token;
         float drawn = scaled(r, r->x[token]);
         lowest = MAX(nextafterf(drawn, INFINITY), drawn + FLT_MIN); /* The step up from 0 may be flushed. */
-        if (mass_from(r, lowest) < needed) return token;
+        if (mass_from(r, lowest, false) < needed) return token;
     }
 }
 
@@ -184,7 +207,7 @@ static void insert_alternative(op_result *result, const float *x, int *n_listed,
 /* r holds the model's own logits. */
 static void report_logprobs(row *r, op_result *result, int n_top) {
     r->temperature = 1;
-    double log_total = r->max + log((double)mass_from(r, -FLT_MAX) * 0x1p-40);
+    double log_total = r->max + log((double)mass_from(r, -FLT_MAX, true) * 0x1p-40);
     result->logprob = (float)(r->x[result->token] - log_total);
     if (!n_top) return;
     float bound = select_largest(r->maxima, r->n_blocks, n_top);
@@ -207,8 +230,9 @@ static void sample_row(const void *context, int index, int thread) {
     const op_sample *s = &batch->samples[index];
     int n_vocab = job->cpu->host.shape.n_vocab, n_blocks = DIV_UP(n_vocab, BLOCK);
     const float *logits = job->logits + (size_t)index * op_aligned(n_vocab);
-    float *x = thread_scratch(job->cpu, thread), *candidates = x + n_blocks * BLOCK;
-    row r = {n_vocab, n_blocks, x, candidates, candidates + n_blocks * BLOCK + LANES, 0, s->temperature};
+    float *x = thread_scratch(job->cpu, thread), *spare = x + n_blocks * BLOCK,
+          *maxima = spare + n_blocks * BLOCK + LANES;
+    row r = {n_vocab, n_blocks, x, spare, maxima, (uint32_t *)(maxima + n_blocks + LANES), 0, s->temperature};
     op_result *result = &batch->results[index];
     *result = (op_result){.token = OP_NONE};
     if (s->row == OP_NONE || !load(&r, logits)) return;
