@@ -131,7 +131,13 @@ static void set_sequences(bench *b, int n_seqs, int n_rows, int length) {
     int32_t row_seq[MAX_ROWS];
     for (int i = 0; i < n_seqs; i++) {
         int state = i * (state_pages + DIV_UP(length, OP_PAGE_TOKENS));
-        seqs[i] = (op_seq){i * n_rows, n_rows, length - n_rows, state + state_pages, state, 1, {{n_rows, state}}};
+        seqs[i] = (op_seq){.first_row = i * n_rows,
+                           .n_rows = n_rows,
+                           .position = length - n_rows,
+                           .kv = state + state_pages,
+                           .state = state,
+                           .n_saves = 1,
+                           .saves = {{n_rows, state}}};
         for (int r = 0; r < n_rows; r++) row_seq[i * n_rows + r] = i;
     }
     b->batch.n_seqs = n_seqs;
