@@ -44,31 +44,36 @@ INLINE float int4_scale(const float *x, float extreme) {
     return best_scale / to_fixed;
 }
 
-/* A group too small for an F16 scale becomes zeros. One that is not finite keeps a scale that is not. */
-INLINE float quantize_group(layout_kind kind, const float *restrict x, uint8_t *restrict codes) {
-    const int lowest = kind == LAYOUT_INT4 ? -8 : -127, highest = kind == LAYOUT_INT4 ? 7 : 127;
+/* A group too small for an F16 scale becomes zeros. One that is not finite gets a scale that is not. */
+INLINE float scale_for(layout_kind kind, const float *x, float extreme) {
+    float size = fabsf(extreme);
+    if (!(size > 0x1p-17f && size <= F16_MAX)) return size <= F16_MAX ? 0 : NAN;
+    return kind == LAYOUT_INT4 ? int4_scale(x, extreme) : size / 127;
+}
+
+INLINE void round_to_codes(layout_kind kind, const float *restrict x, float scale, uint8_t *restrict codes) {
+    const int16_t lowest = kind == LAYOUT_INT4 ? -8 : -127, highest = kind == LAYOUT_INT4 ? 7 : 127;
     const int zero = kind == LAYOUT_INT4 ? 8 : 0;
-    float extreme = extreme_of(x), size = fabsf(extreme);
-    if (!(size > 0x1p-17f && size <= F16_MAX)) {
+    if (!(fabsf(scale) > 0)) {
         memset(codes, zero, GROUP);
-        return size <= F16_MAX ? 0 : NAN;
+        return;
     }
-    float scale = f16_to_f32(f16_from_f32(kind == LAYOUT_INT4 ? int4_scale(x, extreme) : size / 127));
     float inverse = 1 / scale;
     for (int i = 0; i < GROUP; i++) {
         int16_t code =
             (int16_t)((int32_t)(x[i] * inverse + 256.5f) - 256); /* The cast rounds a positive number down. */
-        code = MIN(code, (int16_t)highest);
-        code = MAX(code, (int16_t)lowest);
+        code = MIN(code, highest);
+        code = MAX(code, lowest);
         codes[i] = (uint8_t)(code + zero);
     }
-    return scale;
 }
 
-static void quantize_run(layout_kind kind, const float *x, int n, uint8_t *codes, float *scales) {
-    for (int i = 0; i < n; i += GROUP)
-        scales[i / GROUP] = kind == LAYOUT_INT4 ? quantize_group(LAYOUT_INT4, x + i, codes + i)
-                                                : quantize_group(LAYOUT_INT8, x + i, codes + i);
+/* In passes, since each step of one group would wait for the step before. */
+INLINE void quantize_run(layout_kind kind, const float *x, size_t n_groups, uint8_t *codes, float *scales) {
+    for (size_t i = 0; i < n_groups; i++) scales[i] = extreme_of(x + i * GROUP);
+    for (size_t i = 0; i < n_groups; i++) scales[i] = scale_for(kind, x + i * GROUP, scales[i]);
+    for (size_t i = 0; i < n_groups; i++) scales[i] = f16_to_f32(f16_from_f32(scales[i]));
+    for (size_t i = 0; i < n_groups; i++) round_to_codes(kind, x + i * GROUP, scales[i], codes + i * GROUP);
 }
 
 static void unpack(const op_part *part, layout_span span, const layout_rows *out) {
@@ -80,7 +85,10 @@ static void unpack(const op_part *part, layout_span span, const layout_rows *out
             op_part_read(from, (layout_span){span.first_row + row, n_rows, span.first_column + column, n}, tile);
             for (size_t r = 0; r < (size_t)n_rows; r++) {
                 size_t at = (row + r) * span.n_columns + column;
-                quantize_run(part->layout.kind, tile + r * n, n, out->codes + at, out->scales + at / GROUP);
+                if (part->layout.kind == LAYOUT_INT4)
+                    quantize_run(LAYOUT_INT4, tile + r * n, n / GROUP, out->codes + at, out->scales + at / GROUP);
+                else
+                    quantize_run(LAYOUT_INT8, tile + r * n, n / GROUP, out->codes + at, out->scales + at / GROUP);
             }
         }
     }

@@ -1,3 +1,5 @@
 ballast_test(config SOURCES test_config.c LIBS checkpoint PkgConfig::jansson)
 ballast_test(safetensors SOURCES test_safetensors.c LIBS checkpoint)
 ballast_test(texts SOURCES test_texts.c LIBS checkpoint)
+ballast_test(quantised SOURCES test_quantised.c LIBS checkpoint)
+ballast_test(quantize SOURCES test_quantize.c LIBS checkpoint)

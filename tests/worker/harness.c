@@ -12,6 +12,7 @@
 enum { SMALLEST_VOCAB = 250 };
 
 static int device_kind = EMULATED ? DEVICE_CUDA : DEVICE_CPU;
+static bool on_reference;
 
 static void require(bool ok, const errmsg *err) {
     if (ok) return;
@@ -22,7 +23,10 @@ static void require(bool ok, const errmsg *err) {
 void harness_choose_device(int argc, char **argv) {
     log_setup("test", LOG_LEVEL_WARN);
     if (argc > 1 && !strcmp(argv[1], "cuda")) device_kind = DEVICE_CUDA;
+    on_reference = argc > 1 && !strcmp(argv[1], "reference");
 }
+
+bool harness_on_reference(void) { return on_reference; }
 
 bool harness_on_cpu(void) { return device_kind == DEVICE_CPU; }
 
@@ -44,7 +48,9 @@ void rig_start(rig *r, worker_config config) {
 #if EMULATED
     require(device_open_backend(&r->dev, op_backend_cuda(), config.n_threads, &err), &err);
 #else
-    require(device_open(&r->dev, config.device, config.n_threads, &err), &err);
+    require(on_reference ? device_open_backend(&r->dev, op_backend_reference(), 0, &err)
+                         : device_open(&r->dev, config.device, config.n_threads, &err),
+            &err);
 #endif
     require((r->engine = engine_new(&r->config, &r->dev, &err)), &err);
 }

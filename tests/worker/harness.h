@@ -1,5 +1,6 @@
-/* Drives a real engine as a router would, on the back end that the program's first argument names: cpu (the default)
- * or cuda. A program built with EMULATED runs the CUDA back end in the emulator. Any failure ends the program. */
+/* Drives a real engine as a router would, on the back end that the program's first argument names: cpu (the default),
+ * cuda or reference. A program built with EMULATED runs the CUDA back end in the emulator. Any failure ends the
+ * program. */
 #pragma once
 
 #include "common/buf.h"
@@ -22,6 +23,7 @@ typedef struct {
 
 void harness_choose_device(int argc, char **argv);
 bool harness_on_cpu(void);
+bool harness_on_reference(void); /* Which is also on the CPU. */
 
 worker_config rig_config(const char *folder); /* The defaults, with a small pool and context. */
 void rig_start(rig *r, worker_config config);

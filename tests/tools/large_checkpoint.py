@@ -1,0 +1,170 @@
+"""Writes a checkpoint with the shapes and tensor names of the GPTQ int4 Qwen3.8-27B and random weights (18 GB), serves
+it on the CPU, generates, and fails if the server's processes took more than 24 GiB together. Then removes it.
+
+    python tests/tools/large_checkpoint.py CONFIG_JSON SCRATCH_FOLDER [more options of `ballast serve`]
+"""
+
+import json
+import math
+import os
+import random
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+Tensor = tuple[str, str, list[int], bytes]  # A name, a type, a shape, and bytes that repeat to fill it.
+
+GIB = 1 << 30
+LIMIT_BYTES = 24 * GIB
+GROUP = 128
+N_TOKENS = 8
+TEXTS = Path(__file__).resolve().parents[1] / "fixtures" / "tiny-hybrid"
+BALLAST = Path(os.environ.get("BALLAST_BUILD", "build")) / "bin" / "ballast"
+
+rng = random.Random(0)
+CODES = rng.randbytes(4 * 1_000_003)
+SCALES = b"".join(struct.pack("<e", rng.choice((-1, 1)) * rng.uniform(0.002, 0.004)) for _ in range(100_003))
+SMALL = b"".join(struct.pack("<f", rng.gauss(0, 0.02))[2:] for _ in range(500_009))
+
+
+def plain(name: str, *shape: int) -> Tensor:
+    return name, "BF16", list(shape), SMALL
+
+
+def linear(name: str, rows: int, columns: int) -> Iterator[Tensor]:
+    if name.startswith("mtp."):
+        yield plain(f"{name}.weight", rows, columns)
+        return
+    yield f"{name}.qweight", "I32", [columns // 8, rows], CODES
+    yield f"{name}.scales", "F16", [columns // GROUP, rows], SCALES
+    yield f"{name}.qzeros", "I32", [columns // GROUP, rows // 8], b"\x77" * 4096
+    yield f"{name}.g_idx", "I32", [columns], struct.pack(f"<{columns}i", *(i // GROUP for i in range(columns)))
+
+
+def attention(name: str, c: Json) -> Iterator[Tensor]:
+    hidden, dim = c["hidden_size"], c["head_dim"]
+    yield from linear(f"{name}.q_proj", 2 * c["num_attention_heads"] * dim, hidden)
+    yield from linear(f"{name}.o_proj", hidden, c["num_attention_heads"] * dim)
+    for letter in "kv":
+        yield from linear(f"{name}.{letter}_proj", c["num_key_value_heads"] * dim, hidden)
+    yield from (plain(f"{name}.{letter}_norm.weight", dim) for letter in "qk")
+
+
+def gated_delta_net(name: str, c: Json) -> Iterator[Tensor]:
+    hidden, heads = c["hidden_size"], c["linear_num_value_heads"]
+    values = heads * c["linear_value_head_dim"]
+    channels = 2 * c["linear_num_key_heads"] * c["linear_key_head_dim"] + values
+    yield from linear(f"{name}.in_proj_qkv", channels, hidden)
+    yield from linear(f"{name}.in_proj_z", values, hidden)
+    yield from linear(f"{name}.out_proj", hidden, values)
+    yield from (plain(f"{name}.in_proj_{letter}.weight", heads, hidden) for letter in "ab")
+    yield from (plain(f"{name}.{vector}", heads) for vector in ("A_log", "dt_bias"))
+    yield plain(f"{name}.conv1d.weight", channels, 1, c["linear_conv_kernel_dim"])
+    yield plain(f"{name}.norm.weight", c["linear_value_head_dim"])
+
+
+def layer(name: str, kind: str, c: Json) -> Iterator[Tensor]:
+    hidden, intermediate = c["hidden_size"], c["intermediate_size"]
+    yield from (plain(f"{name}.{norm}_layernorm.weight", hidden) for norm in ("input", "post_attention"))
+    yield from linear(f"{name}.mlp.gate_proj", intermediate, hidden)
+    yield from linear(f"{name}.mlp.up_proj", intermediate, hidden)
+    yield from linear(f"{name}.mlp.down_proj", hidden, intermediate)
+    if kind == "full_attention":
+        yield from attention(f"{name}.self_attn", c)
+    else:
+        yield from gated_delta_net(f"{name}.linear_attn", c)
+
+
+def model(c: Json) -> Iterator[Tensor]:
+    root, hidden = "model.language_model", c["hidden_size"]
+    yield from (plain(f"{name}.weight", c["vocab_size"], hidden) for name in (f"{root}.embed_tokens", "lm_head"))
+    for i, kind in enumerate(c["layer_types"]):
+        yield from layer(f"{root}.layers.{i}", kind, c)
+    for norm in (f"{root}.norm", "mtp.norm", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"):
+        yield plain(f"{norm}.weight", hidden)
+    yield from linear("mtp.fc", hidden, 2 * hidden)
+    yield from layer("mtp.layers.0", "full_attention", c)
+
+
+def write_checkpoint(folder: Path, config: Json) -> int:
+    tensors = list(model(config["text_config"]))
+    header: Json = {}
+    end = 0
+    for name, dtype, shape, _ in tensors:
+        start, end = end, end + math.prod(shape) * (4 if dtype == "I32" else 2)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    with (folder / "model.safetensors").open("wb") as file:
+        text = json.dumps(header).encode()
+        file.write(struct.pack("<Q", len(text)) + text)
+        for name, _, _, pattern in tensors:
+            start, stop = header[name]["data_offsets"]
+            for at in range(start, stop, len(pattern)):
+                file.write(pattern[: stop - at])
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "desc_act": False}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(TEXTS / name, folder)
+    return end
+
+
+def peak_bytes(pid: int) -> int:
+    """The sum of the peak resident sizes of a process and its descendants, mapped files included."""
+    process = Path(f"/proc/{pid}")
+    own = int((process / "status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    children = [int(child) for task in process.glob("task/*/children") for child in task.read_text().split()]
+    return own + sum(map(peak_bytes, children))
+
+
+def wait_until_ready(server: "subprocess.Popen[bytes]", url: str) -> None:
+    while server.poll() is None:
+        try:
+            urllib.request.urlopen(f"{url}/health", timeout=5).close()
+            return
+        except OSError:
+            time.sleep(0.2)
+    sys.exit("the server did not start")
+
+
+def serve_and_generate(folder: Path, options: list[str]) -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    limits = ["--device", "cpu", "--max-model-len", "1024", "--max-num-seqs", "1", "--kv-cache-memory-bytes", "512MiB"]
+    started = time.monotonic()
+    with subprocess.Popen([str(BALLAST), "serve", str(folder), "--port", str(port), *limits, *options]) as server:
+        try:
+            wait_until_ready(server, url)
+            ready = time.monotonic()
+            body = {"model": str(folder), "prompt": "Hello, world!", "max_tokens": N_TOKENS, "ignore_eos": True}
+            headers = {"Content-Type": "application/json"}
+            request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
+            with urllib.request.urlopen(request, timeout=600) as response:
+                assert json.load(response)["usage"]["completion_tokens"] == N_TOKENS
+            print(f"ready in {ready - started:.1f} s; {N_TOKENS} tokens in {time.monotonic() - ready:.1f} s")
+            return peak_bytes(server.pid)
+        finally:
+            server.terminate()
+
+
+def main() -> None:
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory(dir=sys.argv[2]) as folder:
+        n_bytes = write_checkpoint(Path(folder), json.loads(Path(sys.argv[1]).read_text(encoding="utf-8")))
+        peak = serve_and_generate(Path(folder), sys.argv[3:])
+    print(f"{n_bytes / GIB:.2f} GiB of weights; peak memory {peak / GIB:.2f} GiB")
+    if peak > LIMIT_BYTES:
+        sys.exit("that is over the limit")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,221 @@
+"""Makes the checkpoints in tests/fixtures/quantised. Each is packed, and unpacked again, by its format's own library.
+
+    pip install -r tests/tools/requirements.txt compressed-tensors gptqmodel
+    pip install --no-deps autoawq
+    python tests/tools/quantised_models.py                    # everything that is committed
+    python tests/tools/quantised_models.py FOLDER FORMAT OUT  # any 16-bit checkpoint in one file
+
+The reference is what transformers computes in FP32 from the unpacked weights, as make_fixtures.py describes it. It
+also has, for each quantised module, `checksum/NAME`: I32 [rows, columns, the sum of (2 i + 1) * the bits of weight i].
+"""
+
+import argparse
+import importlib.util
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import make_fixtures
+import numpy as np
+import tiny_models
+import torch
+from safetensors.torch import load_file, save_file
+from tiny_models import Json, Weights
+
+# AutoAWQ's __init__ imports model classes that transformers no longer has. Its packing code needs none of them.
+awq_spec = importlib.util.find_spec("awq")
+assert awq_spec, "autoawq is not installed"
+sys.modules["awq"] = importlib.util.module_from_spec(awq_spec)
+
+Packed = tuple[Weights, torch.Tensor]  # A module's tensors, and the FP32 weights that they stand for.
+
+TEXT: Json = tiny_models.HYBRID_TEXT | {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+    "vocab_size": 256,
+    "eos_token_id": 255,
+}
+
+
+def linear(weight: torch.Tensor) -> torch.nn.Linear:
+    module = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False)
+    module.weight.data = weight
+    return module
+
+
+def group_ranges(weight: torch.Tensor, group: int) -> tuple[torch.Tensor, torch.Tensor]:
+    groups = weight.unflatten(1, (-1, group))
+    return groups.amin(2), groups.amax(2)
+
+
+def pack_fp8(weight: torch.Tensor, settings: Json) -> Packed:
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    owner = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=settings["weight_block_size"]))
+    codes, scales = Fp8Quantize(owner).convert({"x.weight": weight}).values()
+    if weight.shape[0] > weight.shape[1]:
+        scales = scales.bfloat16()  # Both types are published.
+    return {"weight": codes, "weight_scale_inv": scales}, Fp8Dequantize(owner)._dequantize_one(codes, scales.float())
+
+
+def pack_gptq(weight: torch.Tensor, settings: Json) -> Packed:
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.quantization import QuantizeConfig
+    from gptqmodel.quantization.quantizer import Quantizer
+    from gptqmodel.utils import model as formats
+
+    rows, columns = weight.shape
+    shared = {key: settings[key] for key in ("bits", "group_size", "sym", "desc_act")}
+    config = QuantizeConfig(**shared)
+    quantizer = Quantizer(config)
+    quantizer.configure(perchannel=True)
+    group = settings["group_size"] if settings["group_size"] > 0 else columns
+    groups = weight.reshape(-1, group)
+    quantizer.find_params(groups, weight=True)
+    module = TorchLinear(in_features=columns, out_features=rows, **shared)
+    module.pack_original(
+        linear(quantizer.quantize(groups).view(rows, columns)),
+        quantizer.scale.view(rows, -1),
+        quantizer.zero.view(rows, -1),
+        torch.arange(columns, dtype=torch.int32) // group,
+    )
+    first_format = settings["checkpoint_format"] == "gptq"
+    if first_format:
+        formats.convert_gptq_v2_to_v1_format_module(module, config)
+    tensors = {name: getattr(module, name).clone() for name in ("qweight", "scales", "qzeros", "g_idx")}
+    if first_format:
+        formats.convert_gptq_v1_to_v2_format_module(module, 4, torch.int32)
+    module.scales = module.scales.float()
+    return tensors, super(TorchLinear, module).dequantize_weight().T
+
+
+def pack_awq(weight: torch.Tensor, settings: Json) -> Packed:
+    from awq.modules.linear.gemm import WQLinear_GEMM
+    from awq.utils.packing_utils import dequantize_gemm
+
+    group = settings["group_size"]
+    low, high = group_ranges(weight, group)
+    scales = ((high - low) / 15).half().float()
+    zeros = (-low / scales).round().clamp(0, 15)
+    wide_scales, wide_zeros = scales.repeat_interleave(group, 1), zeros.repeat_interleave(group, 1)
+    rounded = (((weight / wide_scales).round() + wide_zeros).clamp(0, 15) - wide_zeros) * wide_scales
+    module = WQLinear_GEMM.from_linear(linear(rounded), 4, group, scales=scales.T, zeros=zeros.T)
+    tensors = {name: getattr(module, name) for name in ("qweight", "scales", "qzeros")}
+    return tensors, dequantize_gemm(module.qweight, module.qzeros, module.scales.float(), 4, group).T
+
+
+def pack_compressed_tensors(weight: torch.Tensor, settings: Json) -> Packed:
+    from compressed_tensors.compressors.pack_quantized import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme = QuantizationScheme(**settings["config_groups"]["group_0"])
+    scales, zeros = calculate_qparams(*group_ranges(weight, scheme.weights.group_size), scheme.weights)
+    state = {"weight": weight, "weight_scale": scales.bfloat16(), "weight_zero_point": zeros}
+    tensors = PackedQuantizationCompressor.compress(state, scheme)
+    widened = tensors | {"weight_scale": tensors["weight_scale"].float()}
+    return tensors, PackedQuantizationCompressor.decompress(widened, scheme)["weight"]
+
+
+@dataclass
+class Format:
+    pack: Callable[[torch.Tensor, Json], Packed]
+    settings: Json
+    also: tuple[str, ...] = ()  # Modules that published checkpoints mostly leave in 16 bits.
+
+
+def gptq(version: str, symmetric: bool, group: int, also: tuple[str, ...] = ()) -> Format:
+    settings = {"bits": 4, "group_size": group, "sym": symmetric, "desc_act": False, "checkpoint_format": version}
+    return Format(pack_gptq, {"quant_method": "gptq", **settings}, also)
+
+
+def compressed_tensors(symmetric: bool, group: int, also: tuple[str, ...] = ()) -> Format:
+    weights = {"num_bits": 4, "type": "int", "symmetric": symmetric, "strategy": "group", "group_size": group}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+    return Format(pack_compressed_tensors, settings, also)
+
+
+FORMATS = {
+    "fp8": Format(pack_fp8, {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}),
+    "gptq": gptq("gptq", True, 128),
+    "gptq-zeros": gptq("gptq", False, 32, ("lm_head",)),
+    "gptq-v2-rows": gptq("gptq_v2", False, -1),
+    "awq": Format(pack_awq, {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm"}),
+    "compressed": compressed_tensors(True, 32, ("embed_tokens",)),
+    "compressed-zeros": compressed_tensors(False, 64, ("in_proj_a", "in_proj_b")),
+}
+
+
+def checksum(weight: torch.Tensor) -> torch.Tensor:
+    bits = weight.numpy().view(np.uint32).ravel()
+    total = (bits * (2 * np.arange(bits.size, dtype=np.uint32) + 1)).sum(dtype=np.uint32)
+    return torch.tensor([*weight.shape, int(total.view(np.int32))], dtype=torch.int32)
+
+
+def write_quantised(folder: Path, config: Json, weights: Weights, chosen: Format) -> None:
+    stored, unpacked, checksums = {}, dict(weights), {}
+    for name, weight in weights.items():
+        module = name.removesuffix(".weight")
+        if not module.endswith(("_proj", "in_proj_qkv", "in_proj_z", *chosen.also)):
+            stored[name] = weight
+            continue
+        tensors, values = chosen.pack(weight.float(), chosen.settings)
+        assert values.dtype == torch.float32 and (values - weight).norm() < 0.3 * weight.float().norm(), name
+        stored |= {f"{module}.{key}": value.contiguous() for key, value in tensors.items()}
+        unpacked[name] = values.contiguous()
+        checksums[f"checksum/{module}"] = checksum(unpacked[name])
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    tiny_models.write_json(folder / "config.json", config | {"quantization_config": chosen.settings})
+
+    with tempfile.TemporaryDirectory() as plain:
+        save_file(unpacked, Path(plain) / "model.safetensors", {"format": "pt"})
+        tiny_models.write_json(Path(plain) / "config.json", config)
+        model = make_fixtures.load(Path(plain))
+        prompt = make_fixtures.prompt_for(folder, model, make_fixtures.REAL_CHAT)
+        make_fixtures.save(folder / "reference.safetensors", make_fixtures.reference(model, prompt, 6) | checksums, {})
+
+
+def write_fixtures() -> None:
+    weights = tiny_models.random_weights(TEXT, "model.language_model.", seed=1)
+    # Groups with no negative weight have a zero of 0, which the first GPTQ format stores by borrowing.
+    weights["model.language_model.layers.0.mlp.up_proj.weight"][2:16:5].abs_()
+    weights = {name: weight.bfloat16() for name, weight in weights.items()}
+    config = tiny_models.HYBRID | {"text_config": TEXT}
+    for name, chosen in FORMATS.items():
+        write_quantised(make_fixtures.FIXTURES / "quantised" / name, config, weights, chosen)
+
+
+def write_given(source: Path, chosen: Format, folder: Path) -> None:
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "onnx"), dirs_exist_ok=True)
+    config = json.loads((source / "config.json").read_text(encoding="utf-8"))
+    write_quantised(folder, config, load_file(source / "model.safetensors"), chosen)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", nargs="?", type=Path)
+    parser.add_argument("format", nargs="?", choices=FORMATS)
+    parser.add_argument("output", nargs="?", type=Path)
+    args = parser.parse_args()
+    if args.folder and not args.output:
+        parser.error("a folder needs a format and an output folder")
+    with torch.no_grad():
+        if args.folder:
+            write_given(args.folder, FORMATS[args.format], args.output)
+        else:
+            write_fixtures()
+
+
+if __name__ == "__main__":
+    main()
