@@ -127,5 +127,13 @@ int main(int argc, char **argv) {
         return cmocka_run_group_tests(given, NULL, NULL);
     }
     const struct CMUnitTest tiny[] = {TINY("tiny-hybrid"), TINY("tiny-qwen3"), TINY("tiny-llama"), TINY("tiny-yarn")};
+    const struct CMUnitTest packed[] = {TINY("quantised/fp8"),
+                                        TINY("quantised/gptq"),
+                                        TINY("quantised/gptq-zeros"),
+                                        TINY("quantised/gptq-v2-rows"),
+                                        TINY("quantised/awq"),
+                                        TINY("quantised/compressed"),
+                                        TINY("quantised/compressed-zeros")};
+    if (harness_on_reference()) return cmocka_run_group_tests(packed, NULL, NULL);
     return cmocka_run_group_tests(tiny, NULL, NULL);
 }
