@@ -9,6 +9,7 @@ typedef enum { OP_F32, OP_F16, OP_BF16 } op_type;
 static inline size_t op_type_bytes(op_type type) { return type == OP_F32 ? 4 : 2; }
 
 #define F16_MAX 65504.0f
+#define E4M3_MAX 448.0f
 
 static inline float f32_from_bits(uint32_t bits) {
     float x;
@@ -45,6 +46,16 @@ static inline uint16_t f16_from_f32(float x) {
     if (size < 0x1p-14f) return (uint16_t)(sign | (f32_to_bits(size + 0.5f) - f32_to_bits(0.5f)));
     uint32_t bits = f32_to_bits(size) - (112u << 23);
     return (uint16_t)(sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13);
+}
+
+/* FP8's e4m3, the inverse of layout_e4m3. Saturates, and rounds as f16_from_f32 does. */
+static inline uint8_t e4m3_from_f32(float x) {
+    uint32_t sign = f32_to_bits(x) >> 24 & 0x80;
+    if (isnan(x)) return (uint8_t)(sign | 0x7f);
+    float size = fabsf(x) < E4M3_MAX ? fabsf(x) : E4M3_MAX;
+    if (size < 0x1p-6f) return (uint8_t)(sign | (f32_to_bits(size + 0x1p14f) - f32_to_bits(0x1p14f)));
+    uint32_t bits = f32_to_bits(size) - (120u << 23);
+    return (uint8_t)(sign | (bits + 0x7ffff + (bits >> 20 & 1)) >> 20);
 }
 
 /* Element i of an array of any type, at any alignment. */

@@ -30,11 +30,11 @@ void host_draft_next(op_device *dev, const op_batch *batch, const op_chain *chai
 const void *host_matrix_row(const op_matrix_desc *desc, int i, op_type *type);
 
 /* One KV head's share of the page that holds a position: OP_PAGE_TOKENS * head_dim keys, then as many values. */
-static inline uint16_t *host_kv_head(const op_shape *shape, const op_batch *batch, const op_seq *seq, int layer,
-                                     int kv_head, int position) {
+static inline char *host_kv_head(const op_shape *shape, const op_batch *batch, const op_seq *seq, int layer,
+                                 int kv_head, int position) {
     char *page = (char *)batch->pool + batch->pages[seq->kv + position / OP_PAGE_TOKENS] * shape->page_bytes;
-    uint16_t *heads = (uint16_t *)(page + layer * op_kv_layer_bytes(&shape->attention));
-    return heads + (size_t)kv_head * 2 * OP_PAGE_TOKENS * shape->attention.head_dim;
+    size_t head_bytes = (size_t)2 * OP_PAGE_TOKENS * shape->attention.head_dim * op_kv_value_bytes(shape);
+    return page + layer * op_kv_layer_bytes(shape) + kv_head * head_bytes;
 }
 
 /* The inputs of row i of a sequence, where the rows to replay count from -n_replay. */

@@ -53,7 +53,9 @@ typedef struct {
  * One pool of equal pages holds two kinds of data, both found through lists of page ids.
  *
  * KV: page i of a sequence's list holds positions [32 i, 32 i + 32) of every attention layer. Layer l owns the
- * op_kv_layer_bytes at l times that offset, as 16-bit values in an order that the back end chooses.
+ * op_kv_layer_bytes at l times that offset, in an order that the back end chooses. Values are of op_info.kv_type or,
+ * with fp8_kv, e4m3 with no scale: each is e4m3_from_f32 of the finished key (normed and turned) or value. Every row
+ * attends to the stored values, its own included; queries and weights keep their precision.
  *
  * A recurrent state: the pages of its list, end to end, form one run of bytes. Gated DeltaNet layer l owns the
  * op_state_layer_bytes at l times that offset: FP32 S [v_heads][k_dim * v_dim], then FP32 [3][conv channels], the
@@ -80,14 +82,16 @@ typedef struct {
     int max_rows, max_seqs, max_samples; /* Upper bounds on op_batch's n_rows, n_seqs and n_samples. */
     int max_draft_rows;                  /* Over all the sequences of a step; 0 without speculation. */
     int max_positions;                   /* Of one sequence. */
+    bool fp8_kv;
 } op_shape;
 
 static inline int op_aligned(int n) { return (n + OP_ALIGN - 1) / OP_ALIGN * OP_ALIGN; }
 static inline int op_attention_width(const op_attention_shape *a) {
     return (a->n_heads * (a->gated ? 2 : 1) + 2 * a->n_kv_heads) * a->head_dim;
 }
-static inline size_t op_kv_layer_bytes(const op_attention_shape *a) {
-    return (size_t)2 * OP_PAGE_TOKENS * a->n_kv_heads * a->head_dim * sizeof(uint16_t);
+static inline int op_kv_value_bytes(const op_shape *s) { return s->fp8_kv ? 1 : 2; }
+static inline size_t op_kv_layer_bytes(const op_shape *s) {
+    return (size_t)2 * OP_PAGE_TOKENS * s->attention.n_kv_heads * s->attention.head_dim * op_kv_value_bytes(s);
 }
 static inline int op_conv_channels(const op_gdn_shape *g) { return 2 * g->k_heads * g->k_dim + g->v_heads * g->v_dim; }
 /* The key head that a value head uses (a macro, for device code), and the i-th value head of a key head. */

@@ -28,9 +28,10 @@ static void plan_shapes(budget *b, const worker_config *o, const model_config *m
         .gdn = {m->gdn.k_heads, m->gdn.v_heads, m->gdn.k_dim, m->gdn.v_dim, m->gdn.tiled},
         .max_rows = o->max_rows ? o->max_rows : MAX(defaults->max_rows, o->max_seqs),
         .max_positions = o->max_model_len ? o->max_model_len : m->max_positions,
+        .fp8_kv = o->kv_cache_dtype == KV_CACHE_FP8,
     };
     s->max_samples = s->max_seqs = MIN(s->max_rows, o->max_seqs ? o->max_seqs : defaults->max_seqs);
-    s->page_bytes = m->n_attention_layers * op_kv_layer_bytes(&s->attention);
+    s->page_bytes = m->n_attention_layers * op_kv_layer_bytes(s);
     if (m->n_gdn_layers) s->page_bytes = ROUND_UP(s->page_bytes, op_state_head_bytes(&s->gdn));
     b->sched = (sched_config){
         .page_tokens = OP_PAGE_TOKENS,

@@ -8,7 +8,8 @@
 /* Raise it with any change outside the kernels that can change a bit of output. */
 enum { NUMERICS_VERSION = 1 };
 
-static uint64_t fingerprint(const card *c, const model_config *m, const device *dev, const weights *w) {
+static uint64_t fingerprint(const card *c, const model_config *m, const op_shape *shape, const device *dev,
+                            const weights *w) {
     const attention_config *a = &m->attention;
     buf text = {0};
     buf_printf(&text, "%d|%s|%d|%d|%" PRIx64 "|%" PRIx64 "|", NUMERICS_VERSION, dev->info.numerics, dev->info.act_type,
@@ -17,6 +18,7 @@ static uint64_t fingerprint(const card *c, const model_config *m, const device *
                m->n_layers, m->n_vocab, a->n_heads, a->head_dim, m->gdn.k_heads, m->tied_embeddings);
     buf_add(&text, &m->rope, sizeof m->rope);
     buf_add(&text, m->eos, m->n_eos * sizeof *m->eos);
+    buf_add(&text, &shape->fp8_kv, sizeof shape->fp8_kv);
     buf_add(&text, &m->sampling, sizeof m->sampling);
 
     uint64_t hash = 0;
@@ -42,7 +44,7 @@ static Pb__Sampling defaults_of(const sampling_defaults *s) {
 
 void card_fill(card *c, const worker_config *options, const model_config *model, const budget *b, const device *dev,
                const weights *w) {
-    snprintf(c->fingerprint, sizeof c->fingerprint, "fp_%016" PRIx64, fingerprint(c, model, dev, w));
+    snprintf(c->fingerprint, sizeof c->fingerprint, "fp_%016" PRIx64, fingerprint(c, model, &b->shape, dev, w));
     memcpy(c->eos, model->eos, sizeof c->eos);
     c->defaults = defaults_of(&model->sampling);
 

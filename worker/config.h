@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
+enum { KV_CACHE_AUTO, KV_CACHE_FP8 };
 enum { LOAD_AUTO, LOAD_DUMMY };
 enum { QUANTIZATION_NONE, QUANTIZATION_INT8, QUANTIZATION_INT4 };
 
@@ -20,6 +21,7 @@ typedef struct {
     int max_model_len, max_seqs, max_rows, max_chunk;
     int horizon;
     uint64_t pool_bytes;
+    int kv_cache_dtype;
     bool prefix_caching;
     int step_timeout_seconds;
     bool skip_self_check; /* Not an option: for tests, which run the check on its own. */

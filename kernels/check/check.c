@@ -30,7 +30,7 @@ static op_shape shrink(op_shape shape, const op_check_config *config) {
     if (shape.max_draft_rows) shape.max_draft_rows = CHECK_SEQS * OP_MAX_DRAFTS;
     shape.max_positions = config->max_positions ? config->max_positions : DEFAULT_POSITIONS;
     size_t unit = MAX(op_state_head_bytes(&shape.gdn), 1);
-    shape.page_bytes = ROUND_UP((CHECK_LAYER + 1) * op_kv_layer_bytes(&shape.attention), unit);
+    shape.page_bytes = ROUND_UP((CHECK_LAYER + 1) * op_kv_layer_bytes(&shape), unit);
     return shape;
 }
 

@@ -269,8 +269,7 @@ static bool judge_pool(const run *r, errmsg *err) {
     if (!is_untouched(r, 0, shape->page_bytes)) return err_set(err, "wrote to a page that no list names");
     for (int i = 0; i < CHECK_SEQS * (recurrent ? CHECK_STATE_SLOTS : 1) * r->n_list_pages; i++) {
         size_t start = recurrent ? i % r->n_list_pages * shape->page_bytes : 0;
-        size_t end =
-            CHECK_LAYER * (recurrent ? op_state_layer_bytes(&shape->gdn) : op_kv_layer_bytes(&shape->attention));
+        size_t end = CHECK_LAYER * (recurrent ? op_state_layer_bytes(&shape->gdn) : op_kv_layer_bytes(shape));
         if (start < end && !is_untouched(r, r->pages[i], MIN(end - start, shape->page_bytes)))
             return err_set(err, "wrote to another layer's part of a page");
     }
@@ -356,8 +355,8 @@ bool check_attention(checker *c, errmsg *err) {
     for (int i = 0; i < a->rope_dim / 2; i++) inv_freq[i] = powf(1e4f, -2.0f * (float)i / (float)a->rope_dim);
     check_set_vector(c, 2, inv_freq, a->rope_dim / 2);
 
-    /* Even in FP32, a key that lies between two 16-bit values may round the other way than in the reference. */
-    bool fine_kv = c->subject.info.kv_type == OP_F16;
+    /* Even in FP32, a key that lies between two stored values may round the other way than in the reference. */
+    bool fine_kv = c->subject.info.kv_type == OP_F16 && !c->shape.fp8_kv;
     problem p = {.norms = true,
                  .x_width = op_attention_width(a),
                  .y_width = a->n_heads * a->head_dim,

@@ -407,6 +407,7 @@ size_t cuda_attention_scratch_bytes(const op_shape *shape) { return lay_out_scra
 
 bool cuda_attention_prepare(const op_shape *shape, errmsg *err) {
     int dim = shape->attention.head_dim;
+    if (shape->fp8_kv) return err_set(err, "--kv-cache-dtype fp8 does not run on CUDA");
     if (!attend_for(dim))
         return err_set(err, "attention on CUDA needs a head_dim of 32, 64, 128 or 256, and this model's is %d", dim);
     return allow_shared(attend_for(dim), MAX(shared_limit(), attend_base_bytes(dim)), err);
@@ -437,7 +438,7 @@ void cuda_attention(cudaStream_t stream, void *scratch, const op_shape *shape, i
     a.width = op_attention_width(heads);
     a.query_stride = heads->gated ? 2 * dim : dim;
     a.page_bytes = shape->page_bytes;
-    a.layer_offset = layer->index * op_kv_layer_bytes(heads);
+    a.layer_offset = layer->index * op_kv_layer_bytes(shape);
     a.y = static_cast<bf16 *>(y);
     a.qkv = static_cast<bf16 *>(qkv);
     a.slot_values = reinterpret_cast<float *>(base + layout.slot_values);

@@ -13,13 +13,25 @@ typedef struct {
     const op_seq *seq;
 } context;
 
-static uint16_t *key_at(const context *c, int kv_head, int position) {
+typedef enum { KEY, VALUE } kv_kind;
+
+static void *kv_at(const context *c, kv_kind kind, int kv_head, int position) {
+    size_t row = kind * OP_PAGE_TOKENS + position % OP_PAGE_TOKENS;
     return host_kv_head(c->shape, c->batch, c->seq, c->layer->index, kv_head, position) +
-           position % OP_PAGE_TOKENS * c->shape->attention.head_dim;
+           row * c->shape->attention.head_dim * op_kv_value_bytes(c->shape);
 }
 
-static uint16_t *value_at(const context *c, int kv_head, int position) {
-    return key_at(c, kv_head, position) + OP_PAGE_TOKENS * c->shape->attention.head_dim;
+static float load(const context *c, const void *row, int d) {
+    return c->shape->fp8_kv ? layout_e4m3(((const uint8_t *)row)[d]) : op_load(OP_F16, row, d);
+}
+
+static void store(const context *c, void *row, const float *x) {
+    for (int d = 0; d < c->shape->attention.head_dim; d++) {
+        if (c->shape->fp8_kv)
+            ((uint8_t *)row)[d] = e4m3_from_f32(x[d]);
+        else
+            op_store(OP_F16, row, d, x[d]);
+    }
 }
 
 static void norm_and_turn(const context *c, float *head, const float *norm, int position) {
@@ -35,10 +47,8 @@ static void norm_and_turn(const context *c, float *head, const float *norm, int 
 
 static void store_kv(const context *c, float *k, const float *v, int kv_head, int position) {
     norm_and_turn(c, k, c->layer->k_norm, position);
-    for (int d = 0; d < c->shape->attention.head_dim; d++) {
-        key_at(c, kv_head, position)[d] = f16_from_f32(k[d]);
-        value_at(c, kv_head, position)[d] = f16_from_f32(v[d]);
-    }
+    store(c, kv_at(c, KEY, kv_head, position), k);
+    store(c, kv_at(c, VALUE, kv_head, position), v);
 }
 
 /* y = softmax(K q / sqrt(head_dim)) V over positions 0 to `last`, times sigmoid(gate). */
@@ -47,16 +57,16 @@ static void attend(const context *c, float *y, const float *q, const float *gate
     double *scores = mem_zalloc(last + 1 + dim, sizeof *scores), *mixed = scores + last + 1;
     double best = -INFINITY, total = 0;
     for (int t = 0; t <= last; t++) {
-        const uint16_t *k = key_at(c, kv_head, t);
-        for (int d = 0; d < dim; d++) scores[t] += (double)q[d] * f16_to_f32(k[d]);
+        const void *k = kv_at(c, KEY, kv_head, t);
+        for (int d = 0; d < dim; d++) scores[t] += (double)q[d] * load(c, k, d);
         scores[t] /= sqrt(dim);
         best = fmax(best, scores[t]);
     }
     for (int t = 0; t <= last; t++) {
-        const uint16_t *v = value_at(c, kv_head, t);
+        const void *v = kv_at(c, VALUE, kv_head, t);
         double weight = exp(scores[t] - best);
         total += weight;
-        for (int d = 0; d < dim; d++) mixed[d] += weight * f16_to_f32(v[d]);
+        for (int d = 0; d < dim; d++) mixed[d] += weight * load(c, v, d);
     }
     for (int d = 0; d < dim; d++) y[d] = (float)(mixed[d] / total * (gate ? reference_sigmoid(gate[d]) : 1));
     free(scores);

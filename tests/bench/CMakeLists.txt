@@ -4,6 +4,7 @@ function(ballast_bench name)
   set_target_properties(bench_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 endfunction()
 
+ballast_bench(attention kernels_cpu)
 ballast_bench(chat chat)
 ballast_bench(cpu kernels_cpu)
 ballast_bench(step harness)

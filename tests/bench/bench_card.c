@@ -173,7 +173,7 @@ static void set_up(bench *b) {
     b->dev = b->ops->open(&(op_options){0}, &info, &err);
     require(b->dev);
     printf("%s (%s)\n", info.name, info.numerics);
-    b->shape.page_bytes = N_LAYERS * op_kv_layer_bytes(&b->shape.attention);
+    b->shape.page_bytes = N_LAYERS * op_kv_layer_bytes(&b->shape);
     require(b->ops->prepare(b->dev, &b->shape, &err));
 
     uint64_t rng = 1;

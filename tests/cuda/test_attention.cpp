@@ -30,7 +30,7 @@ op_shape shape_of(op_attention_shape heads, int max_rows, int max_seqs, int max_
     op_shape shape = {};
     shape.eps = 1e-6f;
     shape.attention = heads;
-    shape.page_bytes = op_kv_layer_bytes(&heads);
+    shape.page_bytes = op_kv_layer_bytes(&shape);
     shape.max_rows = max_rows;
     shape.max_seqs = max_seqs;
     shape.max_positions = max_positions;
@@ -48,8 +48,8 @@ class context {
     int n_spread_rows = 0; /* In the last step. */
 
     context(op_attention_shape heads, int n_written_pages)
-        : heads(heads), pool((1 + n_written_pages) * op_kv_layer_bytes(&heads) / 2), reference_pool(pool) {
-        std::fill(pool.begin() + op_kv_layer_bytes(&heads) / 2, pool.end(), 0xffff);
+        : heads(heads), pool((1 + n_written_pages) * shape_of(heads, 1, 1, 1).page_bytes / 2), reference_pool(pool) {
+        std::fill(pool.begin() + shape_of(heads, 1, 1, 1).page_bytes / 2, pool.end(), 0xffff);
         for (int i = 0; i < heads.head_dim; i++) norm.push_back(1 + 0.1f * (i % 5));
         for (int i = 0; i < heads.rope_dim; i += 2) inv_freq.push_back(powf(1e7f, -(float)i / heads.rope_dim));
     }

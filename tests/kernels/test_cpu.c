@@ -17,6 +17,29 @@ static void assert_conforms(const op_backend *backend, int n_threads, op_shape s
         fail_msg("hidden %d, %d threads, seed %d: %s", shape.hidden, n_threads, (int)config.seed, err.text);
 }
 
+/* The first position attends to its own value alone, so the output is what was stored. */
+static void assert_fp8_values_are_exact(const op_backend *backend) {
+    enum { DIM = 256 };
+    op_shape shape = test_shape(16, 16, 16, (op_attention_shape){1, 1, DIM, 0, false}, (op_gdn_shape){0});
+    shape.fp8_kv = true;
+    shape.page_bytes = op_kv_layer_bytes(&shape);
+    op_info info;
+    errmsg err;
+    op_device *dev = backend->open(&(op_options){.n_threads = 1}, &info, &err);
+    assert_true(dev && backend->prepare(dev, &shape, &err));
+    float qkv[3][DIM] = {0}, y[DIM];
+    for (int code = 0; code < DIM; code++) qkv[2][code] = layout_e4m3(code) * 1.01f;
+    op_batch batch = {.n_rows = 1,
+                      .n_seqs = 1,
+                      .row_seq = &(int32_t){0},
+                      .seqs = &(op_seq){.n_rows = 1},
+                      .pages = &(uint32_t){0},
+                      .pool = backend->alloc(dev, shape.page_bytes, &err)};
+    backend->attention(dev, y, qkv, &(op_attention_layer){0}, &batch);
+    for (int code = 0; code < DIM; code++) assert_true(y[code] == fmaxf(-E4M3_MAX, fminf(layout_e4m3(code), E4M3_MAX)));
+    backend->close(dev);
+}
+
 static void assert_awkward_shapes_conform(const op_backend *backend) {
     if (!backend) skip();
     const struct {
@@ -31,9 +54,15 @@ static void assert_awkward_shapes_conform(const op_backend *backend) {
         {test_shape(32, 32, 16, (op_attention_shape){2, 2, 256, 64, true}, (op_gdn_shape){1, 1, 256, 256, false}), 65},
         {test_shape(64, 32, 300, (op_attention_shape){50, 1, 16, 4, false}, (op_gdn_shape){0}), 270},
     };
-    for (int i = 0; i < (int)COUNT_OF(cases); i++)
-        assert_conforms(backend, 1 + (i + 1) % 3, cases[i].shape,
-                        (op_check_config){.seed = i, .max_positions = cases[i].max_positions});
+    for (int i = 0; i < (int)COUNT_OF(cases); i++) {
+        op_shape shape = cases[i].shape;
+        op_check_config config = {.seed = i, .max_positions = cases[i].max_positions};
+        assert_conforms(backend, 1 + (i + 1) % 3, shape, config);
+        shape.fp8_kv = true;
+        config.only = "attention";
+        if (i % 2 == 0) assert_conforms(backend, 2, shape, config);
+    }
+    assert_fp8_values_are_exact(backend);
 }
 
 TEST(portable_conforms) { assert_awkward_shapes_conform(cpu_backend_for(CPU_PORTABLE)); }

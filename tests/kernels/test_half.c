@@ -1,4 +1,5 @@
 #include "common/half.h"
+#include "common/layout.h"
 #include "tests/test.h"
 
 TEST(known_values_convert) {
@@ -33,9 +34,20 @@ TEST(every_midpoint_rounds_to_even) {
     assert_nearest_even(bf16_to_f32, bf16_from_f32, 0x7f7f);
 }
 
+static float widen_e4m3(uint16_t code) { return layout_e4m3((uint8_t)code); }
+static uint16_t narrow_e4m3(float x) { return (e4m3_from_f32(x) & 0x80) << 8 | (e4m3_from_f32(x) & 0x7f); }
+
+TEST(e4m3_rounds_to_even_and_saturates) {
+    assert_nearest_even(widen_e4m3, narrow_e4m3, 0x7e);
+    assert_int_equal(e4m3_from_f32(1), 0x38);
+    assert_int_equal(e4m3_from_f32(470), 0x7e);
+    assert_int_equal(e4m3_from_f32(-INFINITY), 0xfe);
+    assert_int_equal(e4m3_from_f32(NAN), 0x7f);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(known_values_convert),
-                                       cmocka_unit_test(f16_saturates_and_nan_stays_nan),
-                                       cmocka_unit_test(every_midpoint_rounds_to_even)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(known_values_convert), cmocka_unit_test(f16_saturates_and_nan_stays_nan),
+        cmocka_unit_test(e4m3_rounds_to_even_and_saturates), cmocka_unit_test(every_midpoint_rounds_to_even)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

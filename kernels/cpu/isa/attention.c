@@ -1,4 +1,4 @@
-/* Causal attention over paged F16 keys and values.
+/* Causal attention over paged F16 or e4m3 keys and values.
  *
  * In a page, a head's keys are [head_dim][position] and its values [head_dim / 16][position][16], so both products
  * run on the register tile, and the queries of a block share each load.
@@ -64,12 +64,15 @@ scratch_size cpu_attention_scratch(const op_shape *shape) {
                           most_queries(&shape->attention) * query_bytes};
 }
 
-static uint16_t *keys_at(const attention_job *job, const op_seq *seq, int kv_head, int position) {
+static char *keys_at(const attention_job *job, const op_seq *seq, int kv_head, int position) {
     return host_kv_head(job->shape, job->batch, seq, job->layer->index, kv_head, position);
 }
 
 /* From a head's keys to element d of the value at the page's first position. */
 INLINE int value_offset(int dim, int d) { return (dim + d - d % OP_ALIGN) * OP_PAGE_TOKENS + d % OP_ALIGN; }
+
+/* What a key or value that is read as 1 stands for. */
+static float kv_unit(const attention_job *job) { return job->shape->fp8_kv ? VEC_E4M3_UNIT : 1; }
 
 static float *query_at(const attention_job *job, int row, int head) {
     const op_attention_shape *a = &job->shape->attention;
@@ -99,7 +102,14 @@ static void norm_and_turn(const attention_job *job, float *head, const float *no
 
 INLINE vec saturate(vec x) { return vec_min(vec_splat(F16_MAX), vec_max(vec_splat(-F16_MAX), x)); }
 
-static void store_kv(uint16_t *keys, int slot, const float *k, const float *v, int dim) {
+static void store_e4m3(uint8_t *keys, int slot, const float *k, const float *v, int dim) {
+    for (int d = 0; d < dim; d++) {
+        keys[d * OP_PAGE_TOKENS + slot] = e4m3_from_f32(k[d]);
+        keys[value_offset(dim, d) + slot * OP_ALIGN] = e4m3_from_f32(v[d]);
+    }
+}
+
+static void store_f16(uint16_t *keys, int slot, const float *k, const float *v, int dim) {
     for (int d = 0; d < dim; d += LANES) {
         uint16_t halves[LANES];
         vec_store_f16(halves, saturate(vec_load(k + d)));
@@ -123,12 +133,16 @@ static void prepare_row(const void *context, int row, int thread) {
     }
     for (int h = 0; job->y && h < a->n_heads; h++) {
         norm_and_turn(job, query_at(job, row, h), job->layer->q_norm, &turn);
-        scale_floats(query_at(job, row, h), job->dim, 1 / sqrtf((float)job->dim));
+        scale_floats(query_at(job, row, h), job->dim, kv_unit(job) / sqrtf((float)job->dim));
     }
     float *k = job->y ? query_at(job, row, a->n_heads) : job->qkv + (size_t)row * 2 * a->n_kv_heads * job->dim;
     for (int h = 0; h < a->n_kv_heads; h++, k += job->dim) {
         norm_and_turn(job, k, job->layer->k_norm, &turn);
-        store_kv(keys_at(job, seq, h, position), position % OP_PAGE_TOKENS, k, k + a->n_kv_heads * job->dim, job->dim);
+        void *keys = keys_at(job, seq, h, position);
+        if (job->shape->fp8_kv)
+            store_e4m3(keys, position % OP_PAGE_TOKENS, k, k + a->n_kv_heads * job->dim, job->dim);
+        else
+            store_f16(keys, position % OP_PAGE_TOKENS, k, k + a->n_kv_heads * job->dim, job->dim);
     }
 }
 
@@ -136,7 +150,7 @@ static void prepare_row(const void *context, int row, int thread) {
 
 /* The pages of a split, and those of the next, whose keys are prefetched while this one's values are mixed. */
 typedef struct {
-    const uint16_t *pages[2 * SPLIT / OP_PAGE_TOKENS];
+    const char *pages[2 * SPLIT / OP_PAGE_TOKENS];
     int dim;
 } split_pages;
 
@@ -144,32 +158,46 @@ static int last_position(const attention_job *job, const block *b, int query) {
     return b->seq->position + b->first_row - b->seq->first_row + query / job->group;
 }
 
+/* Adds the vector at `at`, and the one `to_right` values on. `size` is the bytes of a value, and a constant. */
+INLINE void add_kv(tile *t, int height, const float *x, int x_stride, int size, const char *at, int to_right) {
+    vec left, right;
+    if (size == 1) {
+        vec_load_e4m3_pair(at, to_right, &left, &right);
+    } else {
+        left = vec_load_f16(at);
+        right = vec_load_f16(at + to_right * size);
+    }
+    tile_add(t, height, x, x_stride, left, right);
+}
+
 /* Scores TILE_COLUMNS positions from `first`, and prefetches as large a share of the page's values. */
-INLINE void score_tile(int height, float *scores, const float *queries, const split_pages *kv, int first) {
+INLINE void score_tile(int height, int size, float *scores, const float *queries, const split_pages *kv, int first) {
     int slot = first % OP_PAGE_TOKENS, dim = kv->dim;
-    const uint16_t *page = kv->pages[first / OP_PAGE_TOKENS], *keys = page + slot;
-    const uint16_t *ahead = page + (OP_PAGE_TOKENS + slot) * dim;
+    const char *page = kv->pages[first / OP_PAGE_TOKENS], *keys = page + slot * size;
+    const char *ahead = page + (OP_PAGE_TOKENS + slot) * dim * size;
     tile t;
     tile_clear(&t, height);
-    for (int d = 0; d < dim; d++, keys += OP_PAGE_TOKENS, ahead += TILE_COLUMNS) {
+    for (int d = 0; d < dim; d++, keys += OP_PAGE_TOKENS * size, ahead += TILE_COLUMNS * size) {
         prefetch(ahead);
-        tile_add(&t, height, queries + d, QUERY_STRIDE, vec_load_f16(keys), vec_load_f16(keys + LANES));
+        add_kv(&t, height, queries + d, QUERY_STRIDE, size, keys, LANES);
     }
     tile_store(&t, height, scores + first, SCORE_STRIDE, true);
 }
 
 /* Mixes elements d to d + TILE_COLUMNS of the first n values. It reads no later ones, which may be NaN. */
-INLINE void mix_tile(int height, partial *out, const float *weights, const split_pages *kv, int n, int d) {
-    bool with_right = d + LANES < kv->dim;
-    int left = value_offset(kv->dim, d), to_right = with_right ? value_offset(kv->dim, d + LANES) - left : 0;
+INLINE void mix_tile(int height, int size, partial *out, const float *weights, const split_pages *kv, int n, int d) {
+    bool with_right = LANES < OP_ALIGN || d + LANES < kv->dim;
+    int left = value_offset(kv->dim, d), to_right = LANES < OP_ALIGN ? LANES : with_right * LANES * OP_PAGE_TOKENS;
     tile t;
     tile_clear(&t, height);
     for (int first = 0; first < n; first += OP_PAGE_TOKENS) {
-        const uint16_t *values = kv->pages[first / OP_PAGE_TOKENS] + left;
-        const uint16_t *ahead = kv->pages[(first + SPLIT) / OP_PAGE_TOKENS] + d * OP_PAGE_TOKENS;
-        for (int i = first; i < MIN(first + OP_PAGE_TOKENS, n); i++, values += OP_ALIGN, ahead += TILE_COLUMNS) {
+        const char *values = kv->pages[first / OP_PAGE_TOKENS] + left * size;
+        const char *ahead = kv->pages[(first + SPLIT) / OP_PAGE_TOKENS] + d * OP_PAGE_TOKENS * size;
+        for (int i = first; i < MIN(first + OP_PAGE_TOKENS, n); i++) {
             prefetch(ahead);
-            tile_add(&t, height, weights + i, SCORE_STRIDE, vec_load_f16(values), vec_load_f16(values + to_right));
+            add_kv(&t, height, weights + i, SCORE_STRIDE, size, values, to_right);
+            values += OP_ALIGN * size;
+            ahead += TILE_COLUMNS * size;
         }
     }
     tile_store(&t, height, out->mixed + d, sizeof *out / sizeof(float), with_right);
@@ -197,8 +225,8 @@ static int n_visible(const attention_job *job, const block *b, int split, int qu
     return MAX(0, MIN(n, SPLIT));
 }
 
-static void attend_split(const attention_job *job, const block *b, int split, const float *queries, float *scores,
-                         partial *out) {
+INLINE void attend_values_of(int size, const attention_job *job, const block *b, int split, const float *queries,
+                             float *scores, partial *out) {
     int n_queries = b->n_rows * job->group, n_tiles = DIV_UP(n_queries, TILE_ROWS);
     int n = n_visible(job, b, split, n_queries - 1), last = last_position(job, b, n_queries - 1);
     split_pages kv = {.dim = job->dim};
@@ -208,7 +236,7 @@ static void attend_split(const attention_job *job, const block *b, int split, co
     for (int first = 0; first < n; first += TILE_COLUMNS) {
         for (int i = 0, q = 0, end; i < n_tiles; i++, q = end) {
             end = part_start(i + 1, n_queries, n_tiles);
-#define SCORE(height) score_tile(height, scores + q * SCORE_STRIDE, queries + q * QUERY_STRIDE, &kv, first)
+#define SCORE(height) score_tile(height, size, scores + q * SCORE_STRIDE, queries + q * QUERY_STRIDE, &kv, first)
             FOR_TILE_HEIGHT(end - q, SCORE)
         }
     }
@@ -216,10 +244,18 @@ static void attend_split(const attention_job *job, const block *b, int split, co
     for (int d = 0; d < job->dim; d += TILE_COLUMNS) {
         for (int i = 0, q = 0, end; i < n_tiles; i++, q = end) {
             end = part_start(i + 1, n_queries, n_tiles);
-#define MIX(height) mix_tile(height, out + q, scores + q * SCORE_STRIDE, &kv, n, d)
+#define MIX(height) mix_tile(height, size, out + q, scores + q * SCORE_STRIDE, &kv, n, d)
             FOR_TILE_HEIGHT(end - q, MIX)
         }
     }
+}
+
+static void attend_split(const attention_job *job, const block *b, int split, const float *queries, float *scores,
+                         partial *out) {
+    if (job->shape->fp8_kv)
+        attend_values_of(1, job, b, split, queries, scores, out);
+    else
+        attend_values_of(2, job, b, split, queries, scores, out);
 }
 
 /* ---- Merging ---- */
@@ -248,7 +284,7 @@ static void merge_split(const attention_job *job, const block *b, int split, con
         }
         merge_partial(y, sum, &parts[q], dim);
         if (split < last_split) continue;
-        scale_floats(y, dim, 1 / sum->total);
+        scale_floats(y, dim, kv_unit(job) / sum->total);
         const float *gate = query_at(job, row, head) + dim;
         for (int d = 0; a->gated && d < dim; d += LANES)
             vec_store(y + d, vec_times_sigmoid(vec_load(y + d), vec_load(gate + d)));

@@ -68,6 +68,31 @@ INLINE void vec_store_f16(void *to, vec v) {
 }
 #endif
 
+/* Two vectors of e4m3, at `from` and `to_right` bytes on; with fewer than 16 lanes, to_right is LANES. Moved into
+ * place, the bits are the F16 of the value divided by VEC_E4M3_UNIT, subnormals too; the caller makes up for that.
+ * NaN is read as 480. */
+#define VEC_E4M3_UNIT 256.0f
+#if defined(__AVX2__) && LANES == 8
+INLINE void vec_load_e4m3_pair(const char *from, int to_right, vec *left, vec *right) {
+    (void)to_right;
+    __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)from));
+    __m256i halves = _mm256_slli_epi16(wide, 7) & _mm256_set1_epi16(~0x4000);
+    *left = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    *right = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+}
+#else
+INLINE vec vec_load_e4m3(const char *from) {
+    int8_t codes __attribute__((vector_size(LANES)));
+    memcpy(&codes, from, sizeof codes);
+    hvec halves = __builtin_convertvector(codes, hvec) << 7 & 0xbfff;
+    return vec_load_f16(&halves);
+}
+INLINE void vec_load_e4m3_pair(const char *from, int to_right, vec *left, vec *right) {
+    *left = vec_load_e4m3(from);
+    *right = vec_load_e4m3(from + to_right);
+}
+#endif
+
 /* Lane i of the result is lane i ^ distance of v. */
 #define XOR_4(d, i) ((i) ^ (d)) % LANES, (((i) + 1) ^ (d)) % LANES, (((i) + 2) ^ (d)) % LANES, (((i) + 3) ^ (d)) % LANES
 #if LANES == 4
