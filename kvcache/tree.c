@@ -100,7 +100,7 @@ static void touch(kv_tree *tree, node *n) {
 /* ---- Nodes ---- */
 
 static struct node_list *bucket(const kv_tree *tree, const node *parent, kv_partition partition, uint32_t token) {
-    uint64_t key = (uintptr_t)parent ^ partition.words[0] ^ (uint64_t)token << 40;
+    uint64_t key = (uintptr_t)parent ^ partition.words[0] ^ partition.words[2] << 20 ^ (uint64_t)token << 40;
     return &tree->buckets[rng_next(&key) % tree->n_buckets];
 }
 

@@ -9,7 +9,7 @@ typedef struct kv_tree kv_tree;
 
 /* Only equal partitions share entries. */
 typedef struct {
-    uint64_t words[2];
+    uint64_t words[3];
 } kv_partition;
 
 typedef struct {

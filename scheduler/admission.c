@@ -116,9 +116,12 @@ void admission_grow(sched *s) {
 static bool find_leader(sched *s, sched_request *r, uint32_t n_usable) {
     sched_request *other, *leader = NULL;
     uint32_t best = n_usable + MIN_SHARED_TOKENS - 1;
+    kv_prefix mine = prefix_of(s, r, (uint32_t)r->tokens.n - 1);
     TAILQ_FOREACH(other, &s->running, link) {
-        if (rows_left(other) < 2 || memcmp(&other->partition, &r->partition, sizeof r->partition) != 0) continue;
-        uint32_t n = kv_common_length(other->tokens.at, r->tokens.at, (uint32_t)MIN(other->tokens.n, r->tokens.n) - 1);
+        if (rows_left(other) < 2) continue;
+        kv_prefix theirs = prefix_of(s, other, (uint32_t)other->tokens.n - 1);
+        if (memcmp(&theirs.partition, &mine.partition, sizeof mine.partition) != 0) continue;
+        uint32_t n = kv_common_length(theirs.tokens, mine.tokens, MIN(theirs.n_tokens, mine.n_tokens));
         if (n <= best || n <= other->n_computed) continue;
         leader = other;
         best = n;
@@ -153,6 +156,7 @@ static void start(sched *s, sched_request *r, kv_match match) {
     admission_take(s, &r->state, s->config.state_pages);
     r->slot = s->free_slots.at[--s->free_slots.n];
     r->n_computed = r->last_snapshot = match.n_usable;
+    r->n_lagging = r->n_drafts = 0;
     r->fresh = true;
     if (match.n_matched > match.n_usable) snapshots_mark(r, match.n_matched); /* A branch point, now seen. */
     s->stats.n_without_snapshot += match.n_matched - match.n_usable;
@@ -171,7 +175,7 @@ void admission_admit(sched *s) {
         if (r->leader && r->leader->n_computed < r->n_shared) continue;
         vec_reserve(&r->pages, pages_for(s, (uint32_t)r->tokens.n));
         /* The last token is always computed, for its logits. */
-        kv_match match = kv_tree_match(s->tree, prefix_of(r, (uint32_t)r->tokens.n - 1), r->pages.at);
+        kv_match match = kv_tree_match(s->tree, prefix_of(s, r, (uint32_t)r->tokens.n - 1), r->pages.at);
         if (s->config.prefix_caching && find_leader(s, r, match.n_usable)) continue;
         if (!reserve(s, r, match)) break; /* Nobody overtakes it, so small requests cannot starve a large one. */
         start(s, r, match);

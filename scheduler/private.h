@@ -19,8 +19,13 @@ struct sched {
 
 static inline uint32_t pages_for(const sched *s, uint32_t n_tokens) { return DIV_UP(n_tokens, s->config.page_tokens); }
 static inline uint32_t rows_left(const sched_request *r) { return (uint32_t)r->tokens.n - r->n_computed; }
-static inline kv_prefix prefix_of(const sched_request *r, uint32_t n) {
-    return (kv_prefix){r->partition, r->tokens.at, n};
+
+/* The cache's key for r's first n positions. With an MTP head it is shifted by one token, and the token that drops off
+ * the front joins the partition. */
+static inline uint32_t key_shift(const sched *s) { return s->config.max_chain > 0; }
+static inline kv_prefix prefix_of(const sched *s, const sched_request *r, uint32_t n) {
+    kv_partition partition = {{r->tenant[0], r->tenant[1], key_shift(s) ? r->tokens.at[0] : 0}};
+    return (kv_prefix){partition, r->tokens.at + key_shift(s), n};
 }
 
 /* A prefill of many steps shares each of them, so that short prompts do not queue behind it. */

@@ -29,6 +29,7 @@ void sched_free(sched *s) {
 void sched_add(sched *s, sched_request *r) {
     CHECK(r->tokens.n && r->tokens.n < r->max_length && r->max_length <= sched_longest_request(&s->config));
     r->arrival = s->n_arrivals++;
+    for (uint32_t i = 0; i < r->n_marks; i++) r->marks[i] -= MIN(r->marks[i], key_shift(s));
     snapshots_mark(r, (uint32_t)r->tokens.n - 1); /* The same prompt again, or another choice of it. */
     admission_move(s, r, SCHED_WAITING);
 }
@@ -51,18 +52,33 @@ void sched_pause(sched *s, sched_request *r, bool paused) {
 
 void sched_reset_cache(sched *s) { kv_tree_clear(s->tree); }
 
+/* Drafts get what is left once every running request has a row, and stay inside the reservation. The log has two
+ * halves that steps use in turn; a request with rows in it is decoding, and so is in the very next step. */
+static void plan_drafts(sched *s, sched_item *item) {
+    sched_batch *b = &s->batch;
+    sched_request *r = item->request;
+    uint32_t room = MIN(s->config.max_draft_rows, s->config.max_rows - s->stats.n_running) - b->n_draft_rows;
+    item->n_drafts = MIN(MIN(r->n_drafts, room), r->n_reserved - (uint32_t)r->tokens.n);
+    item->log_out = s->stats.n_steps % 2 * s->config.max_draft_rows + b->n_draft_rows;
+    item->n_replay = r->n_lagging;
+    item->log_in = r->log_row;
+    item->n_rows += item->n_drafts;
+    b->n_draft_rows += item->n_drafts;
+}
+
 /* Gives r as many rows as it can use before the step has `limit`. */
 static void plan_item(sched *s, sched_request *r, uint32_t limit) {
     sched_batch *b = &s->batch;
     if (b->n_rows >= limit) return;
     sched_item *item = &b->items[b->n_items++];
-    *item = (sched_item){.request = r, .position = r->n_computed, .fresh = r->fresh, .token = SCHED_NO_TOKEN};
+    *item = (sched_item){.request = r, .position = r->n_computed, .fresh = r->fresh};
     item->n_rows = MIN(MIN(rows_left(r), s->config.max_chunk), limit - b->n_rows);
     snapshots_plan(s, item);
     item->samples = item->n_rows == rows_left(r);
+    if (rows_left(r) == 1) plan_drafts(s, item);
     b->n_rows += item->n_rows;
 
-    uint32_t n_pages = pages_for(s, item->position + item->n_rows);
+    uint32_t n_pages = pages_for(s, MIN(r->n_reserved, item->position + item->n_rows + s->config.max_chain));
     if (n_pages > r->pages.n) admission_take(s, &r->pages, n_pages - (uint32_t)r->pages.n);
     item->state_in = r->fresh ? r->source_state.at : r->state.at;
     if (r->fresh && r->n_computed % s->config.page_tokens) {
@@ -75,7 +91,7 @@ static void plan_item(sched *s, sched_request *r, uint32_t limit) {
 /* Streams get their row first. Prefills share the rest, oldest first, with half kept for long ones if there are any. */
 sched_batch *sched_plan(sched *s) {
     sched_batch *b = &s->batch;
-    b->n_items = b->n_rows = 0;
+    b->n_items = b->n_rows = b->n_draft_rows = 0;
     admission_grow(s);
     admission_admit(s);
 
@@ -95,27 +111,35 @@ sched_batch *sched_plan(sched *s) {
     return b->n_items ? b : NULL;
 }
 
-static sched_finish add_token(sched_request *r, uint32_t token) {
-    vec_push(&r->tokens, token);
+static sched_finish add_token(sched_request *r, int32_t token) {
+    if (token == SCHED_NO_TOKEN) return SCHED_FAILED;
+    vec_push(&r->tokens, (uint32_t)token);
     for (uint32_t i = 0; i < r->n_stop_tokens; i++)
-        if (r->stop_tokens[i] == token) return SCHED_STOP;
+        if (r->stop_tokens[i] == (uint32_t)token) return SCHED_STOP;
     return r->tokens.n == r->max_length ? SCHED_LENGTH : SCHED_UNFINISHED;
 }
 
+/* An accepted run goes token by token through the path of plain decoding, so the first end condition cuts it. */
 static void commit_item(sched *s, sched_item *item) {
     sched_request *r = item->request;
-    if (item->samples && item->token == SCHED_NO_TOKEN) {
+    uint32_t n_taken = 0;
+    CHECK(item->samples ? item->n_tokens && item->n_tokens <= item->n_drafts + 1 : !item->n_tokens);
+    while (n_taken < item->n_tokens && !item->finish) item->finish = add_token(r, item->tokens[n_taken++]);
+    item->n_tokens = n_taken - (item->finish == SCHED_FAILED);
+    if (item->finish == SCHED_FAILED) {
         /* The cause may lie in what it took from the cache, or in what it has put there. */
-        kv_tree_forget(s->tree, prefix_of(r, (uint32_t)r->tokens.n));
+        kv_tree_forget(s->tree, prefix_of(s, r, (uint32_t)r->tokens.n - key_shift(s)));
         admission_stop(s, r);
         admission_move(s, r, SCHED_OUTSIDE);
-        item->finish = SCHED_FAILED;
         return;
     }
     admission_drop_sources(s, r);
-    r->n_computed += item->n_rows;
+    r->n_lagging = n_taken - item->samples;
+    r->log_row = item->log_out;
+    r->n_computed += item->n_rows - item->n_drafts + r->n_lagging;
+    r->n_drafts = 0;
     snapshots_commit(s, item);
-    if (item->samples && (item->finish = add_token(r, (uint32_t)item->token))) sched_remove(s, r);
+    if (item->finish) sched_remove(s, r);
 }
 
 void sched_commit(sched *s) {

@@ -14,7 +14,7 @@
 
 #include <sys/queue.h>
 
-enum { SCHED_MAX_MARKS = 8, SCHED_MAX_SNAPSHOTS = 3, SCHED_NO_TOKEN = -1 };
+enum { SCHED_MAX_MARKS = 8, SCHED_MAX_SNAPSHOTS = 3, SCHED_MAX_DRAFTS = 15, SCHED_NO_TOKEN = -1 };
 
 typedef struct sched sched;
 
@@ -26,6 +26,10 @@ typedef struct {
     uint32_t max_chunk;   /* Rows of one request in one step. */
     uint32_t horizon;     /* Output tokens reserved at admission. */
     bool prefix_caching;
+    uint32_t max_draft_rows; /* Drafts verified in one step, over all requests. */
+    /* Tokens that an MTP head may draft in a step; 0 without one. The head's KV at a position depends on the next
+     * token too, so with a head n cached positions are found by n + 1 tokens. */
+    uint32_t max_chain;
 } sched_config;
 
 /* The one cost function: the pool that a request of n_tokens needs if it runs alone, and its inverse. */
@@ -41,9 +45,10 @@ typedef struct sched_request {
     uint32_t max_length; /* Of tokens; more than it has now, and within sched_longest_request. */
     const uint32_t *stop_tokens;
     uint32_t n_stop_tokens;
-    kv_partition partition;
+    uint64_t tenant[2];              /* Only requests with equal words share cached prefixes. */
     uint32_t marks[SCHED_MAX_MARKS]; /* Lengths at which later prompts are likely to diverge, in any order. */
     uint32_t n_marks;
+    uint32_t n_drafts; /* Guesses for the next step to verify. Set it after a commit that gave the request a token. */
 
     /* The scheduler's. The caller may read them. */
     sched_phase phase;
@@ -54,6 +59,8 @@ typedef struct sched_request {
     /* While running: */
     uint32_t slot; /* Below max_seqs, and its own. */
     uint32_t n_computed;
+    uint32_t n_lagging;     /* Accepted drafts among those, which its state lacks, */
+    uint32_t log_row;       /* and where the last step logged them. */
     uint32_t n_reserved;    /* Positions for which it holds or is promised pages. */
     uint32_t n_guaranteed;  /* The same at admission: it is not parked before it needs more. */
     uint32_t last_snapshot; /* Position of the last one that it made or started from. */
@@ -72,21 +79,26 @@ typedef struct {
 typedef struct {
     sched_request *request;
     uint32_t position, n_rows;
-    bool samples;            /* The last row yields a token. */
-    bool fresh;              /* Its first step since it was admitted. */
-    const kv_page *state_in; /* The state before the first row; NULL for the empty state. */
-    bool copies;             /* First copy one page. */
+    uint32_t n_drafts, log_out; /* The last rows are drafts, which are logged and kept out of the state. */
+    uint32_t n_replay, log_in;  /* Logged rows to bring into the state first. */
+    bool samples;               /* The last n_drafts + 1 rows each yield a token. */
+    bool fresh;                 /* Its first step since it was admitted. */
+    const kv_page *state_in;    /* The state before the first row; NULL for the empty state. */
+    bool copies;                /* First copy one page. */
     kv_page copy_from, copy_to;
     uint32_t n_snapshots;
     sched_snapshot snapshots[SCHED_MAX_SNAPSHOTS];
 
-    int32_t token;       /* The caller's answer if `samples`; SCHED_NO_TOKEN if the logits were not finite. */
+    /* The caller's answer if `samples`: the accepted drafts and one token more, which is SCHED_NO_TOKEN if its logits
+     * were not finite. The commit cuts them where the request ends. */
+    int32_t tokens[SCHED_MAX_DRAFTS + 1];
+    uint32_t n_tokens;
     sched_finish finish; /* Set by the commit. A finished request has left the scheduler. */
 } sched_item;
 
 typedef struct {
     sched_item *items;
-    uint32_t n_items, n_rows;
+    uint32_t n_items, n_rows, n_draft_rows;
     id_vec snapshot_pages;
 } sched_batch;
 

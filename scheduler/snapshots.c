@@ -46,16 +46,20 @@ void snapshots_commit(sched *s, const sched_item *item) {
     const sched_request *r = item->request;
     for (uint32_t i = 0; i < item->n_snapshots; i++) {
         const sched_snapshot *snapshot = &item->snapshots[i];
-        kv_tree_insert(s->tree, prefix_of(r, item->position + snapshot->n_rows), r->pages.at,
+        kv_tree_insert(s->tree, prefix_of(s, r, item->position + snapshot->n_rows), r->pages.at,
                        s->batch.snapshot_pages.at + snapshot->state);
     }
-    bool prefilled = item->n_rows > 1 || !item->samples;
-    if (s->config.prefix_caching && prefilled) kv_tree_insert(s->tree, prefix_of(r, r->n_computed), r->pages.at, NULL);
+    bool prefilled = item->n_rows - item->n_drafts > 1 || !item->samples;
+    if (s->config.prefix_caching && prefilled)
+        kv_tree_insert(s->tree, prefix_of(s, r, r->n_computed), r->pages.at, NULL);
 }
 
-/* The request's own state becomes the snapshot, with no copy. */
+/* The request's own state becomes the snapshot, with no copy. It has never seen a draft, so it may lag the KV. */
 void snapshots_bequeath(sched *s, sched_request *r) {
     if (!s->config.prefix_caching || r->fresh) return;
-    bool worth = s->config.state_pages && r->n_computed >= r->last_snapshot + MIN_GAP_TOKENS;
-    kv_tree_insert(s->tree, prefix_of(r, r->n_computed), r->pages.at, worth ? r->state.at : NULL);
+    uint32_t at = r->n_computed - r->n_lagging;
+    if (s->config.state_pages && at >= r->last_snapshot + MIN_GAP_TOKENS)
+        kv_tree_insert(s->tree, prefix_of(s, r, at), r->pages.at, r->state.at);
+    else
+        kv_tree_insert(s->tree, prefix_of(s, r, r->n_computed), r->pages.at, NULL);
 }

@@ -2,21 +2,22 @@
 
 #include "common/log.h"
 #include "common/util.h"
-#include "worker/runner.h"
+#include "worker/buffers.h"
 
 typedef struct {
-    int max_seqs, max_rows;
+    int max_seqs, max_rows, max_draft_rows;
     uint64_t overhead; /* On a CPU: code, tokenizer text, prompts and books. On a GPU: libraries and graphs. */
     uint64_t reserve;  /* With a 32nd of what is available, left to the system and, on a CPU, the router. */
 } device_defaults;
 
-static const device_defaults cpu_defaults = {64, 256, 128 * MIB, 256 * MIB};
-static const device_defaults gpu_defaults = {256, 4096, 768 * MIB, 0};
+static const device_defaults cpu_defaults = {64, 256, 64, 128 * MIB, 256 * MIB};
+static const device_defaults gpu_defaults = {256, 4096, 256, 768 * MIB, 0};
 
 /* A pool that memory limits is a multiple of this, so that small changes in what is free do not change it. */
 #define POOL_STEP (64 * MIB)
 
-static void plan_shapes(budget *b, const worker_config *o, const model_config *m, const device_defaults *defaults) {
+static void plan_shapes(budget *b, const worker_config *o, const model_config *m, bool mtp,
+                        const device_defaults *defaults) {
     const attention_config *a = &m->attention;
     op_shape *s = &b->shape;
     *s = (op_shape){
@@ -30,8 +31,13 @@ static void plan_shapes(budget *b, const worker_config *o, const model_config *m
         .max_positions = o->max_model_len ? o->max_model_len : m->max_positions,
         .fp8_kv = o->kv_cache_dtype == KV_CACHE_FP8,
     };
-    s->max_samples = s->max_seqs = MIN(s->max_rows, o->max_seqs ? o->max_seqs : defaults->max_seqs);
-    s->page_bytes = m->n_attention_layers * op_kv_layer_bytes(s);
+    s->max_seqs = MIN(s->max_rows, o->max_seqs ? o->max_seqs : defaults->max_seqs);
+    if (o->speculation != SPECULATION_OFF)
+        s->max_draft_rows = MIN(defaults->max_draft_rows, OP_MAX_DRAFTS * s->max_seqs);
+    s->max_samples = MIN(s->max_rows, s->max_seqs + s->max_draft_rows);
+    b->n_gdn_layers = m->n_gdn_layers;
+    b->fixed_depth = MAX(0, o->speculation - SPECULATION_OFF);
+    s->page_bytes = (m->n_attention_layers + mtp) * op_kv_layer_bytes(s);
     if (m->n_gdn_layers) s->page_bytes = ROUND_UP(s->page_bytes, op_state_head_bytes(&s->gdn));
     b->sched = (sched_config){
         .page_tokens = OP_PAGE_TOKENS,
@@ -41,6 +47,10 @@ static void plan_shapes(budget *b, const worker_config *o, const model_config *m
         .max_chunk = o->max_chunk ? o->max_chunk : s->max_rows,
         .horizon = o->horizon,
         .prefix_caching = o->prefix_caching,
+        .max_draft_rows = s->max_draft_rows,
+        .max_chain = !mtp             ? 0
+                     : b->fixed_depth ? b->fixed_depth
+                                      : OP_MAX_CHAIN,
     };
 }
 
@@ -88,7 +98,7 @@ static bool fit_context(budget *b, const worker_config *o, errmsg *err) {
     return true;
 }
 
-bool budget_plan(budget *b, const worker_config *options, const model_config *model, const device *dev,
+bool budget_plan(budget *b, const worker_config *options, const model_config *model, const device *dev, bool mtp,
                  uint64_t weight_bytes, uint64_t available, errmsg *err) {
     if (options->max_model_len > model->max_positions)
         return err_set(err, "--max-model-len %d is more than the model's %d positions", options->max_model_len,
@@ -96,8 +106,8 @@ bool budget_plan(budget *b, const worker_config *options, const model_config *mo
     const device_defaults *defaults = dev->info.host_memory ? &cpu_defaults : &gpu_defaults;
     *b = (budget){.weights = weight_bytes, .overhead = defaults->overhead, .available = available};
     b->reserve = defaults->reserve + available / 32;
-    plan_shapes(b, options, model, defaults);
-    b->activations = runner_bytes(dev, &b->shape, b->sched.state_pages);
+    plan_shapes(b, options, model, mtp, defaults);
+    b->activations = buffers_bytes(dev, &b->shape, &b->sched, b->n_gdn_layers);
     b->scratch = dev->ops->scratch_bytes(dev->handle, &b->shape);
 
     uint64_t pool = options->pool_bytes ? options->pool_bytes : default_pool(b, options, dev->info.host_memory);

@@ -30,6 +30,8 @@ const option worker_options[] = {
     {"kv-cache-dtype", OPTION_CHOICE, AT(kv_cache_dtype), "auto|fp8",
      "auto keeps keys and values in 16 bits. fp8 holds twice as many, less exactly.", 0, 0},
     {"enable-prefix-caching", OPTION_FLAG, AT(prefix_caching), NULL, "Reuse what earlier prompts computed.", 0, 0},
+    {"speculation", OPTION_CHOICE, AT(speculation), "auto|off|1|2|3|4|5|6|7",
+     "Drafts verified in a step. auto adapts to what pays. The output is the same with any.", 0, 0},
     {"reserve-tokens", OPTION_INT, AT(horizon), "N",
      "Output tokens reserved when a request starts. Only past them can it be parked.", 1, 1 << 24},
     {"step-timeout", OPTION_INT, AT(step_timeout_seconds), "SECONDS",

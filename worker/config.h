@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/options.h"
+#include "worker/speculation/drafter.h"
 
 #include <stdint.h>
 
@@ -9,6 +10,7 @@ enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 enum { KV_CACHE_AUTO, KV_CACHE_FP8 };
 enum { LOAD_AUTO, LOAD_DUMMY };
 enum { QUANTIZATION_NONE, QUANTIZATION_INT8, QUANTIZATION_INT4 };
+enum { SPECULATION_AUTO, SPECULATION_OFF }; /* SPECULATION_OFF + n is a fixed depth of n. */
 
 typedef struct {
     const char *model;  /* As the user named it. */
@@ -20,11 +22,15 @@ typedef struct {
     int n_threads;
     int max_model_len, max_seqs, max_rows, max_chunk;
     int horizon;
+    int speculation;
     uint64_t pool_bytes;
     int kv_cache_dtype;
     bool prefix_caching;
     int step_timeout_seconds;
-    bool skip_self_check; /* Not an option: for tests, which run the check on its own. */
+
+    /* Not options: for tests. */
+    bool skip_self_check;
+    drafter *only_drafter;
 } worker_config;
 
 extern const worker_config worker_defaults;

@@ -8,31 +8,35 @@
 #include "worker/runner.h"
 #include "worker/submission.h"
 
-/* An Output, and the values that it points at. */
-typedef struct {
-    Pb__Output message;
-    op_result result;
-} output;
+_Static_assert((int)SCHED_NO_TOKEN == (int)OP_NONE && (int)SCHED_MAX_DRAFTS == (int)OP_MAX_DRAFTS,
+               "results go to the scheduler as they are");
 
 struct engine {
+    bool on_host;
+    budget budget;
     weights weights;
     card card;
     runner *runner;
     sched *sched;
+    speculation *speculation; /* NULL if it is off. */
     LIST_HEAD(, submission) submissions;
+
+    /* The step under way. The arrays are [max_seqs]. */
+    sched_batch *plan;
+    request_drafts **drafts;
     Pb__Step step;
     Pb__Load load;
-    output *outputs; /* [max_seqs] */
+    submission_output *outputs;
 };
 
 /* ---- Start-up ---- */
 
-static bool plan_memory(budget *b, const worker_config *config, const model_config *model, checkpoint *files,
+static bool plan_memory(budget *b, const worker_config *config, const model_config *model, checkpoint *files, bool mtp,
                         const device *dev, errmsg *err) {
     uint64_t weight_bytes, available = dev->info.memory_bytes;
     if (dev->info.host_memory && !host_memory_available("", &available, err)) return false;
-    return weights_measure(dev, model, files, false, &weight_bytes, err) &&
-           budget_plan(b, config, model, dev, weight_bytes, available, err);
+    return weights_measure(dev, model, files, mtp, &weight_bytes, err) &&
+           budget_plan(b, config, model, dev, mtp, weight_bytes, available, err);
 }
 
 /* The test suite runs the CPU's kernels themselves, but may never have met this card, driver and library. */
@@ -46,20 +50,34 @@ static bool check_device(const worker_config *config, const device *dev, const o
     return true;
 }
 
+static void start_scheduling(engine *e, const worker_config *config) {
+    const sched_config *limits = &e->budget.sched;
+    e->sched = sched_new(limits);
+    if (config->speculation != SPECULATION_OFF)
+        e->speculation = speculation_new(&(speculation_config){e->budget.fixed_depth, (int)limits->max_chain,
+                                                               (int)limits->max_draft_rows, config->only_drafter});
+    e->drafts = mem_zalloc(limits->max_seqs, sizeof *e->drafts);
+    e->outputs = mem_zalloc(limits->max_seqs, sizeof *e->outputs);
+    pb__step__init(&e->step);
+    e->step.outputs = mem_zalloc(limits->max_seqs, sizeof *e->step.outputs);
+    e->step.load = &e->load;
+}
+
 static bool load(engine *e, const worker_config *config, const model_config *model, checkpoint *files,
                  const device *dev, errmsg *err) {
-    budget b;
-    if (!plan_memory(&b, config, model, files, dev, err) || !check_device(config, dev, &b.shape, files->layouts, err))
+    budget *b = &e->budget;
+    bool mtp = config->speculation != SPECULATION_OFF && weights_have_mtp(files);
+    if (!plan_memory(b, config, model, files, mtp, dev, err) ||
+        !check_device(config, dev, &b->shape, files->layouts, err))
         return false;
-    if (!dev->ops->prepare(dev->handle, &b.shape, err) || !weights_load(&e->weights, dev, model, files, false, err))
+    if (!dev->ops->prepare(dev->handle, &b->shape, err) || !weights_load(&e->weights, dev, model, files, mtp, err))
         return false;
-    if (!(e->runner = runner_new(dev, &e->weights, &b.shape, &b.sched, err))) return false;
-    e->sched = sched_new(&b.sched);
-    card_fill(&e->card, config, model, &b, dev, &e->weights);
-    pb__step__init(&e->step);
-    e->step.outputs = mem_zalloc(b.sched.max_seqs, sizeof *e->step.outputs);
-    e->step.load = &e->load;
-    e->outputs = mem_zalloc(b.sched.max_seqs, sizeof *e->outputs);
+    if (!(e->runner = runner_new(dev, &e->weights, b, err))) return false;
+    e->on_host = dev->info.host_memory;
+    card_fill(&e->card, config, model, b, dev, &e->weights);
+    start_scheduling(e, config);
+    if (e->speculation)
+        log_info("drafting from %s", mtp ? "the MTP head and the context" : "the context; there is no MTP head");
     return true;
 }
 
@@ -79,6 +97,8 @@ void engine_free(engine *e) {
     if (!e) return;
     engine_cancel_all(e);
     sched_free(e->sched);
+    speculation_free(e->speculation);
+    free(e->drafts);
     runner_free(e->runner);
     model_texts_free(&e->card.texts);
     free(e->step.outputs);
@@ -147,59 +167,57 @@ void engine_reset_cache(engine *e) { sched_reset_cache(e->sched); }
 
 /* ---- Steps ---- */
 
-static void report_token(output *out, const submission *s, const op_result *result) {
-    Pb__Output *m = &out->message;
-    out->result = *result;
-    m->n_tokens = 1;
-    m->tokens = (uint32_t *)&out->result.token;
-    if (s->sample.n_logprobs == OP_NONE) return;
-    m->n_logprobs = 1;
-    m->logprobs = &out->result.logprob;
-    m->n_top_tokens = m->n_top_logprobs = (size_t)s->sample.n_logprobs;
-    m->top_tokens = out->result.top_tokens;
-    m->top_logprobs = out->result.top_logprobs;
+static bool go_on_drafting(void *context, const op_outcome *outcomes) {
+    const engine *e = context;
+    return speculation_go_on(e->speculation, e->plan, e->drafts, outcomes);
 }
 
-/* result is NULL if the item did not sample. */
-static void report(engine *e, const sched_item *item, const op_result *result) {
-    static const Pb__Output__Finish finishes[] = {
-        [SCHED_UNFINISHED] = PB__OUTPUT__FINISH__NONE,
-        [SCHED_STOP] = PB__OUTPUT__FINISH__STOP,
-        [SCHED_LENGTH] = PB__OUTPUT__FINISH__LENGTH,
-        [SCHED_FAILED] = PB__OUTPUT__FINISH__ERROR,
-    };
-    submission *s = submission_of(item->request);
-    if (s->started && !result) return;
-    output *out = &e->outputs[e->step.n_outputs];
-    Pb__Output *m = e->step.outputs[e->step.n_outputs++] = &out->message;
-    pb__output__init(m);
-    m->id = s->id;
-    m->started = !s->started;
-    if (!s->started) m->cached_tokens = MIN(item->position, s->n_prompt);
-    s->started = true;
-    m->finish = finishes[item->finish];
-    if (item->finish == SCHED_FAILED)
-        m->error = "the model produced logits that are not finite";
-    else if (result)
-        report_token(out, s, result);
-    if (item->finish) end(e, s);
+static draft_orders plan_drafting(engine *e) {
+    if (!e->speculation) return (draft_orders){0};
+    for (uint32_t i = 0; i < e->plan->n_items; i++) e->drafts[i] = &submission_of(e->plan->items[i].request)->drafts;
+    int depth = speculation_depth(e->speculation, e->plan, e->drafts, e->on_host);
+    return (draft_orders){depth, e->on_host ? go_on_drafting : NULL, e};
+}
+
+static void commit(engine *e, const step_answers *answers) {
+    const op_result *results = answers->results;
+    for (uint32_t i = 0; i < e->plan->n_items; i++) {
+        sched_item *item = &e->plan->items[i];
+        if (!item->samples) continue;
+        item->n_tokens = (uint32_t)answers->outcomes[i].n_accepted + 1;
+        for (uint32_t j = 0; j < item->n_tokens; j++) item->tokens[j] = results[j].token;
+        results += item->n_drafts + 1;
+    }
+    sched_commit(e->sched);
+}
+
+static void report_all(engine *e, const op_result *results) {
+    e->step.n_outputs = 0;
+    for (const sched_item *item = e->plan->items; item < e->plan->items + e->plan->n_items; item++) {
+        submission *s = submission_of(item->request);
+        if (item->samples || !s->started) {
+            submission_output *out = &e->outputs[e->step.n_outputs];
+            submission_report(s, item, results, out);
+            e->step.outputs[e->step.n_outputs++] = &out->message;
+        }
+        results += item->samples + item->n_drafts;
+        if (item->finish) end(e, s);
+    }
+    e->load = engine_load(e);
 }
 
 bool engine_step(engine *e, Pb__Step **step, errmsg *err) {
     *step = NULL;
-    sched_batch *plan = sched_plan(e->sched);
-    if (!plan) return true;
-    const op_result *results = runner_step(e->runner, plan, err), *next = results;
-    if (!results) return false;
-
-    sched_item *last = plan->items + plan->n_items;
-    for (sched_item *item = plan->items; item < last; item++)
-        if (item->samples) item->token = next++->token;
-    sched_commit(e->sched);
-
-    e->step.n_outputs = 0;
-    for (sched_item *item = plan->items; item < last; item++) report(e, item, item->samples ? results++ : NULL);
-    e->load = engine_load(e);
+    if (!(e->plan = sched_plan(e->sched))) return true;
+    draft_orders orders = plan_drafting(e);
+    step_answers answers;
+    uint64_t start_ns = clock_ns();
+    if (!runner_step(e->runner, e->plan, &orders, &answers, err)) return false;
+    uint64_t step_ns = clock_ns() - start_ns;
+    commit(e, &answers);
+    if (e->speculation)
+        speculation_next(e->speculation, e->plan, e->drafts, answers.outcomes, answers.n_passes, step_ns);
+    report_all(e, answers.results);
     *step = &e->step;
     return true;
 }

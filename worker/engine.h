@@ -1,5 +1,5 @@
-/* A loaded model with its scheduler: submissions go in, and each step's outputs come out. It owns no socket and
- * reads no clock. One thread uses an engine. */
+/* A loaded model with its scheduler: submissions go in, and each step's outputs come out. It owns no socket.
+ * One thread uses an engine. */
 #pragma once
 
 #include "proto/link.h"
@@ -24,5 +24,6 @@ void engine_reset_cache(engine *e);
 /* Runs one step, and returns false if the device is lost. *step is valid until the next call, and is NULL if no
  * request could run. */
 bool engine_step(engine *e, Pb__Step **step, errmsg *err);
-/* The n_vocab logits behind the index-th token of the last step. */
+/* A row of the last n_vocab logits computed. With speculation off, they lie behind the last step's index-th token; at a
+ * fixed depth with an MTP head, behind the last draft for its index-th request. */
 bool engine_read_logits(engine *e, int index, float *logits, errmsg *err);

@@ -10,10 +10,13 @@ static void decoder_layer(const device *dev, const layer_weights *layer, const a
 
     ops->add_norm(d, a->normed, a->residual, pending, layer->mixer_norm, n);
     ops->matmul(d, a->projected, a->normed, layer->mixer_in, n);
-    if (layer->kind == LAYER_GDN)
-        ops->gdn(d, a->mixed, a->projected, &layer->gdn, batch);
-    else
+    if (layer->kind == LAYER_GDN) {
+        op_gdn_layer gdn = layer->gdn;
+        gdn.log = a->logs + gdn.index * a->log_bytes;
+        ops->gdn(d, a->mixed, a->projected, &gdn, batch);
+    } else {
         ops->attention(d, a->mixed, a->projected, &layer->attention, batch);
+    }
     ops->matmul(d, a->delta, a->mixed, layer->mixer_out, n);
 
     ops->add_norm(d, a->normed, a->residual, a->delta, layer->mlp_norm, n);
@@ -21,16 +24,70 @@ static void decoder_layer(const device *dev, const layer_weights *layer, const a
     ops->matmul(d, a->delta, a->projected, layer->down, n);
 }
 
-void forward(const device *dev, const weights *w, const activations *a, const op_batch *batch) {
+/* The chain's one row for each sequence, as a batch over the same pages. */
+static op_batch chain_batch(const op_batch *batch, const op_chain *chain) {
+    op_batch rows = *batch;
+    rows.n_rows = rows.n_samples = batch->n_seqs;
+    rows.max_seq_rows = 1;
+    rows.n_replay_rows = 0;
+    rows.tokens = chain->tokens;
+    rows.row_seq = chain->row_seq;
+    rows.seqs = chain->seqs;
+    rows.samples = chain->samples;
+    rows.results = chain->results;
+    return rows;
+}
+
+/* a->delta = fc [norm(embedding of the next token) ; norm(hidden)], over an empty residual. */
+static void mtp_stem(const device *dev, const weights *w, const activations *a, const uint32_t *next_tokens,
+                     const op_act *hidden, int n_rows) {
+    const mtp_weights *m = &w->mtp;
+    dev->ops->draft_stem(dev->handle, a->projected, a->residual, w->embedding, next_tokens, m->token_norm, hidden,
+                         m->hidden_norm, n_rows);
+    dev->ops->matmul(dev->handle, a->delta, a->projected, m->stem, n_rows);
+}
+
+/* The head has one layer, so a row's KV needs neither its query nor its MLP. a->normed is the model's output. */
+static void mtp_store(const device *dev, const weights *w, const activations *a, const op_batch *batch,
+                      const op_chain *chain) {
+    const op_backend *ops = dev->ops;
+    op_device *d = dev->handle;
+    op_batch rows = chain_batch(batch, chain);
+
+    if (batch->n_samples) ops->gather(d, a->sampled, a->normed, &rows); /* For the first draft. */
+    mtp_stem(dev, w, a, chain->next_tokens, a->normed, batch->n_rows);
+    ops->add_norm(d, a->normed, a->residual, a->delta, w->mtp.layer.mixer_norm, batch->n_rows);
+    ops->matmul(d, a->projected, a->normed, w->mtp.kv, batch->n_rows);
+    ops->store_kv(d, a->projected, &w->mtp.layer.attention, batch);
+}
+
+void forward(const device *dev, const weights *w, const activations *a, const op_batch *batch, const op_chain *chain) {
     const op_backend *ops = dev->ops;
     op_device *d = dev->handle;
 
     ops->embed(d, a->residual, w->embedding, batch);
     for (int i = 0; i < w->n_layers; i++) decoder_layer(dev, &w->layers[i], a, i ? a->delta : NULL, batch);
-    if (!batch->n_samples) return;
-
     ops->add_norm(d, a->normed, a->residual, a->delta, w->final_norm, batch->n_rows);
-    ops->gather(d, a->sampled, a->normed, batch);
-    ops->matmul(d, a->logits, a->sampled, w->head, batch->n_samples);
-    ops->sample(d, a->logits, batch);
+    if (batch->n_samples) {
+        ops->gather(d, a->sampled, a->normed, batch);
+        ops->matmul(d, a->logits, a->sampled, w->head, batch->n_samples);
+        ops->sample(d, a->logits, batch);
+        ops->accept(d, batch, w->has_mtp ? chain : NULL);
+    }
+    if (w->has_mtp) mtp_store(dev, w, a, batch, chain);
+}
+
+/* The first pass reads the model's hidden state, and each later one the head's own. */
+void forward_draft(const device *dev, const weights *w, const activations *a, const op_batch *batch,
+                   const op_chain *chain, int pass) {
+    const op_backend *ops = dev->ops;
+    op_device *d = dev->handle;
+    op_batch rows = chain_batch(batch, chain);
+
+    mtp_stem(dev, w, a, rows.tokens, pass ? a->normed : a->sampled, rows.n_rows);
+    decoder_layer(dev, &w->mtp.layer, a, a->delta, &rows);
+    ops->add_norm(d, a->normed, a->residual, a->delta, w->mtp.final_norm, rows.n_rows);
+    ops->matmul(d, a->logits, a->normed, w->mtp.head, rows.n_rows);
+    ops->sample(d, a->logits, &rows);
+    ops->draft_next(d, batch, chain);
 }

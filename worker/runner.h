@@ -1,20 +1,30 @@
-/* Runs the scheduler's plans on a device: turns a plan into the arrays that kernels read, queues the forward pass or
- * replays its graph, and reads the tokens back. All of its memory is taken when it is made. */
+/* Runs the scheduler's plans on a device: uploads a plan, queues the round or replays its graph, and reads the answers
+ * back. A round verifies, accepts and drafts. */
 #pragma once
 
-#include "scheduler/scheduler.h"
-#include "worker/weights.h"
+#include "worker/budget.h"
 
 typedef struct runner runner;
 
-/* The device memory that runner_new takes besides the pool. */
-uint64_t runner_bytes(const device *dev, const op_shape *shape, uint32_t state_pages);
-/* The device and the weights outlive it. */
-runner *runner_new(const device *dev, const weights *w, const op_shape *shape, const sched_config *pool, errmsg *err);
+/* Valid until the next step. */
+typedef struct {
+    const op_result *results;   /* n_drafts + 1 for each item that samples, in order. */
+    const op_outcome *outcomes; /* One for each item, if any samples. */
+    int n_passes;               /* Of the MTP head. */
+} step_answers;
+
+typedef struct {
+    int depth; /* Passes of the MTP head. A graph may make a few more. */
+    /* Asked after each pass, on a device where looking costs nothing. */
+    bool (*go_on)(void *context, const op_outcome *outcomes);
+    void *context;
+} draft_orders;
+
+/* Takes the pool and the buffers. The device, the weights and the budget outlive it. */
+runner *runner_new(const device *dev, const weights *w, const budget *b, errmsg *err);
 void runner_free(runner *r); /* Accepts NULL. */
 
-/* Each item's request is a submission. Returns one result for each item that samples, in order, valid until the next
- * step; or NULL if the device is lost. */
-const op_result *runner_step(runner *r, const sched_batch *plan, errmsg *err);
-/* The logits behind one of the last step's results. */
-bool runner_read_logits(runner *r, int result, float *logits, errmsg *err);
+/* Each item's request is a submission. Returns false if the device is lost. */
+bool runner_step(runner *r, const sched_batch *plan, const draft_orders *orders, step_answers *answers, errmsg *err);
+/* A row of the last logits computed: the head's last pass if there was one, else the model's. */
+bool runner_read_logits(runner *r, int row, float *logits, errmsg *err);

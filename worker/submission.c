@@ -6,7 +6,7 @@
 #include <string.h>
 
 _Static_assert(LINK_MAX_TOP_LOGPROBS <= OP_MAX_LOGPROBS, "the kernels report all that can be asked for");
-_Static_assert(LINK_PARTITION_BYTES == sizeof(kv_partition), "a partition is used as it arrives");
+_Static_assert(LINK_PARTITION_BYTES == sizeof(((sched_request *)0)->tenant), "a partition is used as it arrives");
 _Static_assert(LINK_MAX_MARKS < SCHED_MAX_MARKS, "the scheduler adds marks of its own");
 
 static bool all_below(const uint32_t *values, size_t n, uint32_t limit) {
@@ -84,6 +84,7 @@ submission *submission_new(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_m
     s->n_prompt = m->n_prompt;
     s->min_length = m->n_prompt + MIN(m->min_tokens, m->max_tokens);
     read_sampling(s, m, n_vocab);
+    s->drafts.greedy = s->sample.temperature == 0;
 
     sched_request *r = &s->request;
     r->tokens = (id_vec){mem_copy(m->tokens, m->n_tokens * sizeof *m->tokens), m->n_tokens, m->n_tokens};
@@ -91,12 +92,13 @@ submission *submission_new(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_m
     r->stop_tokens = s->stop_tokens;
     for (size_t i = 0; i < m->n_stop_tokens; i++) s->stop_tokens[r->n_stop_tokens++] = m->stop_tokens[i];
     for (size_t i = 0; i < m->n_marks; i++) r->marks[r->n_marks++] = m->marks[i];
-    if (m->cache_partition.len) memcpy(&r->partition, m->cache_partition.data, sizeof r->partition);
+    if (m->cache_partition.len) memcpy(r->tenant, m->cache_partition.data, sizeof r->tenant);
     return s;
 }
 
 void submission_free(submission *s) {
     free(s->request.tokens.at);
+    request_drafts_free(&s->drafts);
     free(s->biases.at);
     free(s->early_biases.at);
     free(s);
@@ -113,13 +115,45 @@ void submission_count_tokens(const submission *s, uint16_t *seen) {
         seen[tokens->at[i]] += (seen[tokens->at[i]] & OP_SEEN_COUNT) < OP_SEEN_COUNT;
 }
 
-op_sample submission_next_sample(const submission *s, op_bias *biases, int32_t *n_biases) {
+op_sample submission_sample(const submission *s, int n_drafts, op_bias *biases, int32_t *n_biases) {
     op_sample sample = s->sample;
-    sample.position = (uint32_t)s->request.tokens.n;
+    sample.position = (uint32_t)s->request.tokens.n + n_drafts;
+    sample.n_unseen = n_drafts;
     sample.seen = submission_has_penalties(s) ? (int32_t)s->request.slot : OP_NONE;
     bool early = sample.position < s->min_length;
     sample.first_bias = *n_biases;
     sample.n_bias = (int32_t)(early ? s->early_biases.n : s->biases.n);
     for (int i = 0; i < sample.n_bias; i++) biases[(*n_biases)++] = early ? s->early_biases.at[i] : s->biases.at[i];
     return sample;
+}
+
+void submission_report(submission *s, const sched_item *item, const op_result *results, submission_output *out) {
+    static const Pb__Output__Finish finishes[] = {
+        [SCHED_UNFINISHED] = PB__OUTPUT__FINISH__NONE,
+        [SCHED_STOP] = PB__OUTPUT__FINISH__STOP,
+        [SCHED_LENGTH] = PB__OUTPUT__FINISH__LENGTH,
+        [SCHED_FAILED] = PB__OUTPUT__FINISH__ERROR,
+    };
+    Pb__Output *m = &out->message;
+    pb__output__init(m);
+    m->id = s->id;
+    m->started = !s->started;
+    if (!s->started) m->cached_tokens = MIN(item->position, s->n_prompt);
+    s->started = true;
+    m->drafted = item->n_drafts;
+    m->finish = finishes[item->finish];
+    if (item->finish == SCHED_FAILED) m->error = "the model produced logits that are not finite";
+
+    m->tokens = out->tokens;
+    m->logprobs = out->logprobs;
+    m->top_tokens = out->top_tokens;
+    m->top_logprobs = out->top_logprobs;
+    for (const op_result *r = results; r < results + item->n_tokens; r++) {
+        m->tokens[m->n_tokens++] = (uint32_t)r->token;
+        if (s->sample.n_logprobs != OP_NONE) m->logprobs[m->n_logprobs++] = r->logprob;
+        for (int i = 0; i < s->sample.n_logprobs; i++) {
+            m->top_tokens[m->n_top_tokens++] = r->top_tokens[i];
+            m->top_logprobs[m->n_top_logprobs++] = r->top_logprobs[i];
+        }
+    }
 }

@@ -4,7 +4,7 @@
 
 #include "kernels/ops.h"
 #include "proto/link.h"
-#include "scheduler/scheduler.h"
+#include "worker/speculation/speculation.h"
 
 enum { SUBMISSION_MAX_BIASES = LINK_MAX_BIASES + LINK_MAX_STOP_TOKENS };
 
@@ -17,6 +17,7 @@ typedef struct submission {
     uint32_t stop_tokens[LINK_MAX_STOP_TOKENS];
     op_sample sample;                  /* The fields that are the same at every position. */
     VEC(op_bias) biases, early_biases; /* The second, for use before min_length, also bans the stop tokens. */
+    request_drafts drafts;
 } submission;
 
 static inline submission *submission_of(sched_request *request) { return (submission *)request; }
@@ -27,5 +28,15 @@ void submission_free(submission *s);
 
 bool submission_has_penalties(const submission *s);
 void submission_count_tokens(const submission *s, uint16_t *seen); /* Into a zeroed table; see OP_SEEN_COUNT. */
-/* How to choose its next token, but for the row. Appends its biases at biases[*n_biases]. */
-op_sample submission_next_sample(const submission *s, op_bias *biases, int32_t *n_biases);
+/* How to choose the token after n_drafts of its drafts, but for the row. Appends its biases at biases[*n_biases]. */
+op_sample submission_sample(const submission *s, int n_drafts, op_bias *biases, int32_t *n_biases);
+
+/* An Output, and the values that it points at. */
+typedef struct {
+    Pb__Output message;
+    uint32_t tokens[OP_MAX_DRAFTS + 1], top_tokens[(OP_MAX_DRAFTS + 1) * OP_MAX_LOGPROBS];
+    float logprobs[OP_MAX_DRAFTS + 1], top_logprobs[(OP_MAX_DRAFTS + 1) * OP_MAX_LOGPROBS];
+} submission_output;
+
+/* Tells what a committed item did. `results` are those of its tokens. */
+void submission_report(submission *s, const sched_item *item, const op_result *results, submission_output *out);

@@ -13,7 +13,8 @@ typedef struct {
     uint32_t n_starts; /* Times that it was admitted. */
     uint32_t n_rows;   /* Computed for it, in all. */
     uint64_t first_step;
-    bool poisoned; /* Its next logits are not finite. */
+    uint32_t n_right; /* Of the drafts that it asks for, this many are right. */
+    bool poisoned;    /* Its next logits are not finite. */
     sched_finish finish;
 } sim_request;
 
@@ -21,6 +22,7 @@ typedef struct {
     sched_config config;
     sched *sched;
     uint64_t *cells; /* [n_pages][page_tokens] */
+    uint64_t *log;   /* [2 * max_draft_rows] */
     uint64_t n_steps;
 } simulator;
 

@@ -151,7 +151,7 @@ TEST(partitions_share_nothing) {
     sim_start(&sim, hybrid);
     run(prompt(1, 300, 0), 1);
     sim_request *other = prompt(1, 300, 0);
-    other->request.partition.words[1] = 1;
+    other->request.tenant[1] = 1;
     assert_int_equal(run(other, 1)->n_cached, 0);
     assert_int_equal(run(prompt(1, 300, 0), 1)->n_cached, 299);
 }

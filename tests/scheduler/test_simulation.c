@@ -1,5 +1,5 @@
-/* Seeded runs of arrivals, cancels, pauses, failures and cache resets into small pools. The simulator checks the
- * books and every page read after each step. `test_simulation SEED` repeats one run. */
+/* Seeded runs of arrivals, drafts, cancels, pauses, failures and cache resets into small pools. The simulator checks
+ * the books and every page read after each step. `test_simulation SEED` repeats one run. */
 #include "common/util.h"
 #include "tests/scheduler/simulator.h"
 #include "tests/test.h"
@@ -30,6 +30,8 @@ static sched_config random_config(run *r) {
     c.max_rows = c.max_seqs + (one_in(r, 4) ? 0 : between(r, 0, 150));
     c.max_chunk = one_in(r, 3) ? between(r, 1, 9) : c.max_rows;
     c.prefix_caching = !one_in(r, 6);
+    c.max_draft_rows = one_in(r, 4) ? 0 : between(r, 1, 40);
+    c.max_chain = one_in(r, 2) ? 0 : between(r, 1, 7);
     c.n_pages = (uint32_t)sched_pages_needed(&c, between(r, 40, 250)) * (one_in(r, 2) ? 1 : between(r, 2, 5));
     return c;
 }
@@ -48,7 +50,7 @@ static void arrive(run *r) {
     if (!n_shared || !one_in(r, 4)) sim_append_random(q, rng_next(&r->rng), between(r, !n_shared, room));
     uint32_t n_prompt = (uint32_t)q->request.tokens.n;
     for (uint32_t n = between(r, 0, 4); n--;) q->request.marks[q->request.n_marks++] = between(r, 0, n_prompt);
-    q->request.partition.words[0] = one_in(r, 5);
+    q->request.tenant[0] = one_in(r, 5);
     q->request.stop_tokens = &stop_token;
     q->request.n_stop_tokens = one_in(r, 2);
     q->poisoned = one_in(r, 40);
@@ -67,6 +69,15 @@ static void disturb(run *r) {
         sched_pause(r->sim.sched, q, q->phase != SCHED_PAUSED);
 }
 
+static void draft(run *r) {
+    for (uint32_t i = 0; i < r->n_requests; i++) {
+        sim_request *q = r->requests[i];
+        if (q->request.tokens.n == q->n_prompt) continue;
+        q->request.n_drafts = between(r, 0, SCHED_MAX_DRAFTS);
+        q->n_right = between(r, 0, q->request.n_drafts);
+    }
+}
+
 static sched_stats run_seed(uint64_t seed) {
     snprintf(failure_note, sizeof failure_note, "the seed was %d\n", (int)seed);
     run r = {.rng = seed};
@@ -74,6 +85,7 @@ static sched_stats run_seed(uint64_t seed) {
     while (r.n_requests < N_REQUESTS) {
         for (uint32_t n = one_in(&r, 10) ? 8 : 1; n-- && r.n_requests < N_REQUESTS;) arrive(&r);
         for (uint32_t n = between(&r, 0, 30); n--; sim_step(&r.sim)) {
+            draft(&r);
             if (one_in(&r, 12)) disturb(&r);
             if (one_in(&r, 500)) sched_reset_cache(r.sim.sched);
         }

@@ -101,6 +101,8 @@ static void deliver(const Pb__Output *out) {
         buf_add(&j->bytes, &out->top_tokens[i * n_top], n_top * sizeof(uint32_t));
         buf_add(&j->bytes, &out->top_logprobs[i * n_top], n_top * sizeof(float));
     }
+    j->n_steps += out->n_tokens > 0;
+    j->n_drafted += out->drafted;
     j->finish = out->finish;
 }
 

@@ -18,6 +18,7 @@ typedef struct {
     id_vec tokens; /* The prompt, then the output. */
     buf bytes;     /* Every token, log-probability and alternative that came back. */
     uint32_t cached_tokens;
+    uint32_t n_steps, n_drafted; /* Steps that gave it tokens, and the drafts that they verified. */
     Pb__Output__Finish finish;
 } job;
 

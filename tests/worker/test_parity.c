@@ -103,6 +103,7 @@ static void matches_transformers(void **state) {
     rig r;
     worker_config config = rig_config(s->folder);
     config.pool_bytes = 0;
+    config.speculation = SPECULATION_OFF;
     rig_start(&r, config);
     double kl = compare_logits(&r, reference, tokens.at);
     int n_ties = compare_greedy(&r, reference, &tokens, n_prompt);

@@ -1,0 +1,80 @@
+#include "worker/step_writer.h"
+
+#include "worker/submission.h"
+
+#include <string.h>
+
+_Static_assert(SCHED_MAX_SNAPSHOTS + 1 <= OP_MAX_SAVES, "a step saves its snapshots and its own state");
+
+typedef struct {
+    step_arrays to;
+    op_bias *biases;
+    int32_t n_rows, n_seqs, n_samples, n_pages, n_biases;
+} writer;
+
+static int32_t write_pages(writer *w, const kv_page *pages, size_t n) {
+    int32_t first = w->n_pages;
+    memcpy(w->to.pages + first, pages, n * sizeof *pages);
+    w->n_pages += (int32_t)n;
+    return first;
+}
+
+static void write_states(writer *w, op_seq *seq, const sched_batch *plan, const sched_item *item) {
+    const id_vec *own = &item->request->state;
+    for (uint32_t i = 0; i < item->n_snapshots; i++) {
+        const sched_snapshot *snapshot = &item->snapshots[i];
+        int32_t pages = write_pages(w, plan->snapshot_pages.at + snapshot->state, own->n);
+        seq->saves[seq->n_saves++] = (op_save){(int32_t)snapshot->n_rows, pages};
+    }
+    int32_t own_pages = write_pages(w, own->at, own->n);
+    seq->saves[seq->n_saves++] = (op_save){seq->n_rows - seq->n_drafts, own_pages};
+    if (item->state_in) seq->state = item->state_in == own->at ? own_pages : write_pages(w, item->state_in, own->n);
+}
+
+static void write_rows(writer *w, const sched_item *item) {
+    const submission *s = submission_of(item->request);
+    const id_vec *known = &s->request.tokens;
+    for (uint32_t at = item->position; at < item->position + item->n_rows; at++, w->n_rows++) {
+        w->to.tokens[w->n_rows] = at < known->n ? known->at[at] : s->drafts.chosen.tokens[at - known->n];
+        w->to.next_tokens[w->n_rows] = at + 1 < known->n ? known->at[at + 1] : 0;
+        w->to.row_seq[w->n_rows] = w->n_seqs;
+    }
+}
+
+static void write_item(writer *w, const sched_batch *plan, const sched_item *item) {
+    const sched_request *request = item->request;
+    op_seq *seq = &w->to.seqs[w->n_seqs];
+    *seq = (op_seq){
+        .first_row = w->n_rows,
+        .n_rows = (int32_t)item->n_rows,
+        .position = (int32_t)item->position,
+        .kv = write_pages(w, request->pages.at, request->pages.n),
+        .state = OP_NONE,
+        .n_drafts = (int32_t)item->n_drafts,
+        .log_out = (int32_t)item->log_out,
+        .n_replay = (int32_t)item->n_replay,
+        .log_in = (int32_t)item->log_in,
+        .first_sample = item->samples ? w->n_samples : OP_NONE,
+        .n_positions = (int32_t)(request->pages.n * OP_PAGE_TOKENS),
+    };
+    if (request->state.n) write_states(w, seq, plan, item);
+    write_rows(w, item);
+    w->n_seqs++;
+    for (int j = 0; item->samples && j <= seq->n_drafts; j++) {
+        op_sample *sample = &w->to.samples[w->n_samples++];
+        *sample = submission_sample(submission_of(item->request), j, w->biases, &w->n_biases);
+        sample->row = w->n_rows - 1 - seq->n_drafts + j;
+    }
+}
+
+step_bytes step_write(const step_memory *host, const op_batch *counts, const sched_batch *plan) {
+    writer w = {.to = buffers_arrays(host, counts), .biases = host->biases};
+    for (uint32_t i = 0; i < plan->n_items; i++) write_item(&w, plan, &plan->items[i]);
+    for (int i = w.n_rows; i < counts->n_rows; i++) {
+        w.to.tokens[i] = w.to.next_tokens[i] = 0;
+        w.to.row_seq[i] = OP_NONE;
+    }
+    for (int i = w.n_seqs; i < counts->n_seqs; i++) w.to.seqs[i] = (op_seq){0};
+    for (int i = w.n_samples; i < counts->n_samples; i++) w.to.samples[i] = (op_sample){.row = OP_NONE};
+    return (step_bytes){(size_t)((char *)(w.to.pages + w.n_pages) - host->plan), w.n_biases * sizeof *w.biases};
+}
