@@ -23,10 +23,14 @@ static int compare(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+/* With no n_tokens it gives times alone: what a round yields depends on acceptance, which random weights cannot show.
+ */
 static void report(const char *what, int n, int n_tokens, double *ms, int n_times) {
     qsort(ms, n_times, sizeof *ms, compare);
-    printf("%-8s %6d  median %9.2f ms %9.1f tok/s   best %9.2f ms %9.1f tok/s\n", what, n, ms[n_times / 2],
-           1e3 * n_tokens / ms[n_times / 2], ms[0], 1e3 * n_tokens / ms[0]);
+    printf("%-8s %6d  median %9.2f ms   best %9.2f ms", what, n, ms[n_times / 2], ms[0]);
+    if (n_tokens)
+        printf("   median %9.1f tok/s   best %9.1f tok/s", 1e3 * n_tokens / ms[n_times / 2], 1e3 * n_tokens / ms[0]);
+    putchar('\n');
     fflush(stdout);
     free(ms);
 }
@@ -60,7 +64,8 @@ static void time_decode(rig *r, const plan *p, int n_jobs) {
         rig_step(r);
         ms[i] = ms_since(start_ns);
     }
-    report("decode c", n_jobs, n_jobs, ms, p->n_steps);
+    bool plain = r->config.speculation == SPECULATION_OFF;
+    report(plain ? "decode c" : "round c", n_jobs, plain ? n_jobs : 0, ms, p->n_steps);
     engine_cancel_all(r->engine);
     for (int i = 0; i < n_jobs; i++) job_free(&jobs[i]);
     free(jobs);
@@ -70,6 +75,7 @@ int main(int argc, char **argv) {
     plan p = {.n_prefill = 512, .n_context = 32, .n_steps = 32, .n_repeats = 3, .concurrency = "1,8"};
     worker_config config = worker_defaults;
     config.load_format = LOAD_DUMMY;
+    config.speculation = SPECULATION_OFF;
     const option_group groups[] = {{"Timing", plan_options, &p}, {"Worker", worker_options, &config}, {0}};
     option_rest rest;
     errmsg err = {"give one FOLDER, which holds a config.json"};

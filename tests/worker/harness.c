@@ -119,3 +119,33 @@ void rig_run(rig *r, job *jobs, int n_jobs) {
     while (rig_step(r)) continue;
     for (int i = 0; i < n_jobs; i++) CHECK(jobs[i].finish);
 }
+
+static const job *known_jobs;
+static int n_known_jobs;
+
+void drafters_know(const job *jobs, int n_jobs) {
+    known_jobs = jobs;
+    n_known_jobs = n_jobs;
+}
+
+void draft_garbage(const id_vec *tokens, const op_outcome *outcome, void **memory, proposal *out) {
+    (void)outcome, (void)memory;
+    for (uint64_t seed = tokens->n; out->n < OP_MAX_DRAFTS; out->n++) {
+        out->tokens[out->n] = rng_below(&seed, SMALLEST_VOCAB);
+        out->confidence[out->n] = 1;
+    }
+}
+
+void draft_truth(const id_vec *tokens, const op_outcome *outcome, void **memory, proposal *out) {
+    draft_garbage(tokens, outcome, memory, out);
+    for (const job *j = known_jobs; j < known_jobs + n_known_jobs; j++)
+        if (j->tokens.n > tokens->n && !memcmp(j->tokens.at, tokens->at, tokens->n * sizeof *tokens->at))
+            memcpy(out->tokens, j->tokens.at + tokens->n,
+                   MIN(OP_MAX_DRAFTS, j->tokens.n - tokens->n) * sizeof *tokens->at);
+}
+
+void draft_half_truth(const id_vec *tokens, const op_outcome *outcome, void **memory, proposal *out) {
+    draft_truth(tokens, outcome, memory, out);
+    uint32_t *wrong = &out->tokens[rng_below(&(uint64_t){tokens->n}, 6)];
+    *wrong = !*wrong;
+}

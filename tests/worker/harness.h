@@ -38,3 +38,9 @@ void job_free(job *j);
 void rig_submit(rig *r, job *j); /* With any output that it already has, as after a failover. */
 bool rig_step(rig *r);           /* Hands outputs to their jobs. False if nothing could run. */
 void rig_run(rig *r, job *jobs, int n_jobs);
+
+/* Drafters for worker_config.only_drafter. The first two look the answer up in finished jobs. */
+void drafters_know(const job *jobs, int n_jobs);
+drafter draft_truth;
+drafter draft_half_truth; /* Right up to a point that moves. */
+drafter draft_garbage;

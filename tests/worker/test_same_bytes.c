@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-enum { N_JOBS = 8, N_SHARED = 41 };
+enum { N_JOBS = 8, N_SHARED = 41, AUTO = -1 };
 
 typedef struct {
     const char *name;
@@ -19,6 +19,8 @@ typedef struct {
     bool parked;      /* A pool and a horizon so small that requests are parked. */
     bool paused;      /* Each request is paused and resumed on its way. */
     bool handed_over; /* Each request is cancelled on its way, and submitted again with its output so far. */
+    int speculation;  /* 0 is off, AUTO adapts, and any other number is a fixed depth. */
+    drafter *drafter; /* In place of the model's own. */
 } condition;
 
 static const condition baseline = {"alone", .alone = true};
@@ -38,6 +40,17 @@ static const condition conditions[] = {
     {"c8, parked, cached", .parked = true, .cached = true},
     {"c8, paused, cached", .paused = true, .cached = true},
     {"c8, handed over", .handed_over = true},
+    {"alone, speculation auto", .alone = true, .speculation = AUTO},
+    {"c8, speculation auto, cached", .speculation = AUTO, .cached = true},
+    {"c8, speculation 1", .speculation = 1},
+    {"c8, speculation 4, chunks of 7, cached", .speculation = 4, .max_chunk = 7, .cached = true},
+    {"c8, speculation 7", .speculation = 7},
+    {"c8, true drafts, 1 thread", .speculation = 7, .drafter = draft_truth, .n_threads = 1},
+    {"c8, true drafts, steps of 12 rows", .speculation = 7, .drafter = draft_truth, .max_rows = 12},
+    {"c8, half-true drafts, paused, cached", .speculation = 4, .drafter = draft_half_truth, .paused = true,
+     .cached = true},
+    {"c8, half-true drafts, parked", .speculation = 7, .drafter = draft_half_truth, .parked = true},
+    {"c8, garbage drafts", .speculation = 4, .drafter = draft_garbage},
 };
 
 static const char *folder;
@@ -79,6 +92,8 @@ static worker_config config_for(const condition *c) {
     config.prefix_caching = c->cached;
     config.max_chunk = c->max_chunk;
     config.n_threads = c->n_threads;
+    config.speculation = c->speculation == AUTO ? SPECULATION_AUTO : SPECULATION_OFF + c->speculation;
+    config.only_drafter = c->drafter;
     if (c->max_rows) config.max_rows = c->max_rows;
     if (c->parked) config.horizon = 2;
     return config;
@@ -133,6 +148,7 @@ static void gives_the_same_bytes(void **state) {
                 fail_msg("request %d differs in round %d", i, round);
             if (round && !c->parked && jobs[i].submit.n_prompt > 16)
                 assert_true(jobs[i].cached_tokens + 16 >= jobs[i].submit.n_prompt);
+            if (c->drafter == draft_truth) assert_true(jobs[i].n_steps < jobs[i].tokens.n - jobs[i].submit.n_prompt);
             job_free(&jobs[i]);
         }
     }
@@ -144,6 +160,7 @@ static int run_baseline(void **state __attribute__((unused))) {
     rig r;
     rig_start(&r, config_for(&baseline));
     run_round(&r, &baseline, expected);
+    drafters_know(expected, N_JOBS);
     rig_stop(&r);
     for (int i = 0; i < N_JOBS; i++) CHECK(expected[i].tokens.n >= expected[i].submit.n_prompt + 10);
     return 0;
