@@ -3,20 +3,21 @@
 #include "common/util.h"
 
 #include <math.h>
+#include <stdbool.h>
+
+enum { PLAIN = COST_BANDS };
 
 /* Band b holds the counts above edges[b], up to edges[b + 1]. */
-static const int edges[COST_BANDS + 1] = {0,   1,   2,   3,   4,   5,   6,   7,    8,    10,   12,
-                                          14,  16,  20,  24,  28,  32,  40,  48,   56,   64,   96,
-                                          128, 160, 192, 256, 384, 512, 768, 1024, 2048, 4096, INT_MAX};
+static const int edges[COST_BANDS + 1] = {0,  2,  3,  4,  5,   6,   8,   10,  12,  16,   20,   24,     32,
+                                          40, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, INT_MAX};
 
-/* An estimate follows its first few samples closely, and then takes one slow step for noise. */
-enum { SETTLED = 4, MEMORY = 12 };
-
-int costs_context(uint64_t n_tokens) {
-    int context = 0;
-    for (; n_tokens > 2048 && context < COST_CONTEXTS - 1; n_tokens /= 2) context++;
-    return context;
-}
+/* As shares of a step's time: how much one timing strays, and how far the truth moves between steps. */
+#define NOISE 0.03
+#define PLAIN_DRIFT 0.005
+#define PRICE_DRIFT 0.002
+#define NEIGHBOUR_LIKENESS 0.95 /* The correlation between the prices of adjacent bands. */
+#define OUTLIER 2.5             /* In standard deviations. A step that was interrupted counts as no further off. */
+#define SHORT_CONTEXT 1024.0    /* Below this, attention adds little to a row. */
 
 static int overlap(int band, int from, int to) { return MAX(0, MIN(to, edges[band + 1]) - MAX(from, edges[band])); }
 
@@ -26,65 +27,71 @@ static int band_of(int count) {
     return band;
 }
 
-/* Neither more rows nor more context makes a row cheaper, so what is known below is a hopeful guess. */
-static double known_below(const cost_estimate *bands, int band) {
-    while (band && !bands[band].n_seen) band--;
-    return bands[band].ns;
-}
-
-static double row_ns(const costs *c, int context, int band) {
-    if (c->row[context][band].n_seen) return c->row[context][band].ns;
-    double guess = known_below(c->row[context], band);
-    return context ? fmax(guess, row_ns(c, context - 1, band)) : guess;
-}
-
-double costs_of_rows(const costs *c, int context, int from, int to) {
-    if (to < from) return -costs_of_rows(c, context, to, from);
+double costs_of_rows(const costs *c, int from, int to) {
     double ns = 0;
-    for (int band = band_of(from + 1); edges[band] < to; band++)
-        ns += overlap(band, from, to) * row_ns(c, context, band);
-    return ns;
+    for (int band = band_of(from + 1); edges[band] < to; band++) ns += overlap(band, from, to) * c->ns[band];
+    return fmax(0, ns);
 }
 
-static void learn(cost_estimate *e, double guess, double error, double limit) {
-    if (e->n_seen >= SETTLED) error = fmax(-limit, fmin(error, limit));
-    e->n_seen = MIN(e->n_seen + 1, MEMORY);
-    e->ns = fmax(0, guess + error / e->n_seen);
+double costs_of_plain_step(const costs *c, int n_seqs) {
+    if (!c->n_seqs) return 0;
+    if (n_seqs >= c->n_seqs) return c->ns[PLAIN] + costs_of_rows(c, c->n_seqs, n_seqs);
+    return fmax(c->ns[PLAIN] * n_seqs / c->n_seqs, c->ns[PLAIN] - costs_of_rows(c, n_seqs, c->n_seqs));
 }
 
-/* Two steps in a row under one load differ only by their rows, whatever else the machine is doing. The error in the
- * predicted difference is shared among the bands between them by least squares. */
-static void learn_rows(costs *c, int context, int from, int to, double ns, double limit) {
-    double error = ns - costs_of_rows(c, context, from, to), norm = 0;
-    int first = band_of(from + 1), last = band_of(to);
-    for (int band = first; band <= last; band++) norm += pow(overlap(band, from, to), 2);
-    for (int band = last; band >= first; band--) {
-        double share = overlap(band, from, to) / norm;
-        learn(&c->row[context][band], row_ns(c, context, band), error * share, limit * share);
+static void doubt_prices(costs *c, double ns) {
+    for (int i = 0; i < COST_BANDS; i++) {
+        double variance = ns * ns;
+        for (int j = i; j < COST_BANDS; j++, variance *= NEIGHBOUR_LIKENESS)
+            c->covariance[j][i] = c->covariance[i][j] += variance;
+    }
+}
+
+static void forget_plain_step(costs *c, int n_seqs, double ns) {
+    for (int i = 0; i < COST_TERMS; i++) c->covariance[i][PLAIN] = c->covariance[PLAIN][i] = 0;
+    c->covariance[PLAIN][PLAIN] = 100 * ns * ns;
+    c->ns[PLAIN] = ns;
+    c->n_seqs = n_seqs;
+}
+
+static void observe(costs *c, const double *weights, double ns) {
+    double gain[COST_TERMS] = {0}, predicted = 0, variance = 0;
+    for (int i = 0; i < COST_TERMS; i++) {
+        for (int j = 0; j < COST_TERMS; j++) gain[i] += c->covariance[i][j] * weights[j];
+        predicted += weights[i] * c->ns[i];
+        variance += weights[i] * gain[i];
+    }
+    variance += pow(NOISE * ns, 2);
+    double error = fmin(ns - predicted, OUTLIER * sqrt(variance));
+    for (int i = 0; i < COST_TERMS; i++) {
+        c->ns[i] += gain[i] * error / variance;
+        for (int j = 0; j < COST_TERMS; j++) c->covariance[i][j] -= gain[i] * gain[j] / variance;
     }
 }
 
 void costs_saw_step(costs *c, cost_load load, int n_rows, double ns) {
-    bool same = load.n_seqs == c->last_load.n_seqs && load.context == c->last_load.context;
-    double limit = fmin(ns, c->last_ns) / 4;
-    if (same && n_rows > c->last_rows) learn_rows(c, load.context, c->last_rows, n_rows, ns - c->last_ns, limit);
-    if (same && n_rows < c->last_rows) learn_rows(c, load.context, n_rows, c->last_rows, c->last_ns - ns, limit);
-    double plain = fmax(ns - costs_of_rows(c, load.context, load.n_seqs, n_rows), ns * load.n_seqs / n_rows);
-    c->plain_ns = same ? c->plain_ns + fmin(plain - c->plain_ns, c->plain_ns) / 4 : plain;
-    c->last_load = load;
-    c->last_rows = n_rows;
-    c->last_ns = ns;
-}
+    double context = fmax(SHORT_CONTEXT, (double)load.n_tokens / load.n_seqs), row_ns = ns / n_rows;
+    bool moved = context > 1.5 * c->context || c->context > 1.5 * context;
+    /* A timing far below the estimate cannot be an interruption: the estimate began from one. */
+    if (moved || load.n_seqs != c->n_seqs || ns < c->ns[PLAIN] / 1.25) forget_plain_step(c, load.n_seqs, ns);
+    if (moved) c->context = context;
+    doubt_prices(c, moved ? row_ns / 2 : PRICE_DRIFT * row_ns);
+    c->covariance[PLAIN][PLAIN] += pow(PLAIN_DRIFT * ns, 2);
 
-double costs_of_plain_step(const costs *c, cost_load load) {
-    if (!c->plain_ns) return 0;
-    double least = c->plain_ns * MIN(load.n_seqs, c->last_load.n_seqs) / c->last_load.n_seqs;
-    return fmax(least, c->plain_ns + costs_of_rows(c, load.context, c->last_load.n_seqs, load.n_seqs));
+    double weights[COST_TERMS] = {[PLAIN] = 1};
+    for (int band = 0; band < COST_BANDS; band++) weights[band] = overlap(band, load.n_seqs, n_rows);
+    observe(c, weights, ns);
+    c->ns[PLAIN] = fmax(c->ns[PLAIN], row_ns * load.n_seqs / 2);
 }
 
 void costs_saw_draft(costs *c, int n_seqs, double ns) {
-    cost_estimate *e = &c->draft[band_of(n_seqs)];
-    learn(e, e->ns, ns - e->ns, e->ns);
+    double *estimate = &c->draft_ns[band_of(n_seqs)];
+    *estimate = *estimate && ns > *estimate / 1.25 ? *estimate + fmin(ns - *estimate, *estimate) / 8 : ns;
 }
 
-double costs_of_draft(const costs *c, int n_seqs) { return known_below(c->draft, band_of(n_seqs)); }
+/* More sequences never make a pass cheaper, so what is known of fewer is a hopeful guess. */
+double costs_of_draft(const costs *c, int n_seqs) {
+    int band = band_of(n_seqs);
+    while (band && !c->draft_ns[band]) band--;
+    return c->draft_ns[band];
+}

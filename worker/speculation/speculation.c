@@ -33,6 +33,7 @@ struct speculation {
     int depth;      /* The best for them, */
     double rate;    /* and the tokens per nanosecond that it should give. */
     int n_steps_since_trial;
+    unsigned n_trials;
     VEC(candidate) candidates;
 };
 
@@ -107,18 +108,18 @@ static cost_load load_of(const sched_batch *plan) {
         n_seqs += item->samples;
         n_tokens += item->samples ? item->position + item->n_rows : 0;
     }
-    return (cost_load){n_seqs, costs_context(n_tokens / MAX(n_seqs, 1))};
+    return (cost_load){n_seqs, n_tokens};
 }
 
 static bool is_trial(const speculation *s) {
-    double share = costs_of_draft(&s->costs, s->load.n_seqs) / fmax(1, s->costs.plain_ns);
+    double share = costs_of_draft(&s->costs, s->load.n_seqs) / fmax(1, costs_of_plain_step(&s->costs, s->load.n_seqs));
     return s->n_steps_since_trial >= fmax(TRIAL_STEPS, TRIAL_SHARE * share);
 }
 
 /* Deepens by one a step at most, so that a cost not yet measured is met a little at a time. */
 static void find_best_depth(speculation *s, const sched_batch *plan, request_drafts *const *drafts, int deepest) {
     int n = s->load.n_seqs;
-    double n_tokens[OP_MAX_CHAIN + 1] = {0}, plain_ns = costs_of_plain_step(&s->costs, s->load), sum = n;
+    double n_tokens[OP_MAX_CHAIN + 1] = {0}, plain_ns = costs_of_plain_step(&s->costs, n), sum = n;
     deepest = MIN(deepest, s->depth + 1);
     for (uint32_t i = 0; i < plan->n_items; i++) {
         double acceptance = plan->items[i].samples ? head_acceptance(s, drafts[i]) : 0, chance = 1;
@@ -127,8 +128,7 @@ static void find_best_depth(speculation *s, const sched_batch *plan, request_dra
     s->depth = 0;
     s->rate = plain_ns ? n / plain_ns : 0;
     for (int depth = 1; plain_ns && depth <= deepest; depth++) {
-        double extra_ns =
-            costs_of_rows(&s->costs, s->load.context, n, n + n * depth) + depth * costs_of_draft(&s->costs, n);
+        double extra_ns = costs_of_rows(&s->costs, n, n + n * depth) + depth * costs_of_draft(&s->costs, n);
         double rate = (sum += n_tokens[depth]) / (plain_ns + MARGIN * extra_ns);
         if (rate > s->rate) s->depth = depth, s->rate = rate;
     }
@@ -150,7 +150,7 @@ bool speculation_go_on(const speculation *s, const sched_batch *plan, request_dr
     if (s->config.fixed_depth) return true;
     int n = s->load.n_seqs, n_rows = n;
     for (uint32_t i = 0; i < plan->n_items; i++) n_rows += outcomes[i].n_drafted;
-    double row_tokens = s->rate * costs_of_rows(&s->costs, s->load.context, n_rows, n_rows + n) / n, gain = 0;
+    double row_tokens = s->rate * costs_of_rows(&s->costs, n_rows, n_rows + n) / n, gain = 0;
     for (uint32_t i = 0; i < plan->n_items; i++) {
         proposal p = {0};
         draft_from_head(NULL, &outcomes[i], NULL, &p);
@@ -185,17 +185,25 @@ static int likeliest_first(const void *a, const void *b) {
 }
 
 /* How many of the candidates, likeliest first, give the best rate. The head's passes are paid either way. */
-static size_t worth_verifying(const speculation *s, cost_load load, double passes_ns, double discount) {
-    double n_tokens = load.n_seqs, ns = costs_of_plain_step(&s->costs, load);
-    if (!ns) return 0;
-    double best = n_tokens / (ns += passes_ns);
+static size_t worth_verifying(const speculation *s, int n_seqs, double passes_ns, double markup) {
+    double n_tokens = n_seqs, plain_ns = costs_of_plain_step(&s->costs, n_seqs);
+    if (!plain_ns) return 0;
+    double best = n_tokens / (plain_ns + passes_ns);
     size_t n_best = 0;
-    for (int i = 0; i < (int)s->candidates.n && i < s->config.max_draft_rows; i++) {
-        n_tokens += s->candidates.at[i].chance;
-        ns += discount * costs_of_rows(&s->costs, load.context, load.n_seqs + i, load.n_seqs + i + 1);
-        if (n_tokens / ns > best) best = n_tokens / ns, n_best = i + 1;
+    for (int n = 1; n <= (int)s->candidates.n && n <= s->config.max_draft_rows; n++) {
+        n_tokens += s->candidates.at[n - 1].chance;
+        double rate = n_tokens / (plain_ns + passes_ns + markup * costs_of_rows(&s->costs, n_seqs, n_seqs + n));
+        if (rate > best) best = rate, n_best = n;
     }
     return n_best;
+}
+
+/* What the price of a row is multiplied by. Trials take it for lower and for higher in turn. */
+static double next_markup(speculation *s) {
+    bool trial = is_trial(s);
+    s->n_steps_since_trial = trial ? 0 : s->n_steps_since_trial + 1;
+    if (!trial) return MARGIN;
+    return s->n_trials++ % 2 ? 0.5 : 2;
 }
 
 static void learn_costs(speculation *s, const sched_batch *plan, const op_outcome *outcomes, int n_passes, double ns) {
@@ -212,24 +220,22 @@ void speculation_next(speculation *s, const sched_batch *plan, request_drafts *c
     if (!s->load.n_seqs) return;
     learn_costs(s, plan, outcomes, n_passes, (double)step_ns);
 
-    cost_load next = {0, s->load.context};
+    int n_seqs = 0;
     s->candidates.n = 0;
     for (uint32_t i = 0; i < plan->n_items; i++) {
         const sched_item *item = &plan->items[i];
         if (!item->samples) continue;
         propose(s, drafts[i], item, &outcomes[i]);
-        next.n_seqs += !item->finish;
+        n_seqs += !item->finish;
         const proposal *p = &drafts[i]->chosen;
         for (int j = 0; j < p->n && p->confidence[j] > least; j++)
             vec_push(&s->candidates, (candidate){p->confidence[j], item->request});
     }
-    bool trial = is_trial(s);
-    s->n_steps_since_trial = trial ? 0 : s->n_steps_since_trial + 1;
+    double markup = next_markup(s);
     if (!s->candidates.n) return;
 
     qsort(s->candidates.at, s->candidates.n, sizeof *s->candidates.at, likeliest_first);
-    size_t n = s->config.fixed_depth
-                   ? MIN(s->candidates.n, (size_t)s->config.max_draft_rows)
-                   : worth_verifying(s, next, n_passes * costs_of_draft(&s->costs, next.n_seqs), trial ? 0.5 : MARGIN);
+    size_t n = s->config.fixed_depth ? MIN(s->candidates.n, (size_t)s->config.max_draft_rows)
+                                     : worth_verifying(s, n_seqs, n_passes * costs_of_draft(&s->costs, n_seqs), markup);
     for (size_t i = 0; i < n; i++) s->candidates.at[i].request->n_drafts++;
 }
