@@ -58,7 +58,7 @@ static job expected[N_JOBS];
 
 /* Prompts end on both sides of page edges, and the longer ones begin alike. */
 static void make_jobs(job *jobs) {
-    static const uint32_t lengths[N_JOBS] = {1, 25, 31, 32, 33, 57, 62, 90};
+    static const uint32_t lengths[N_JOBS] = {1, 25, 31, 32, 33, 61, 62, 90};
     static uint32_t marks[] = {N_SHARED}, bias_tokens[] = {3, 77}, stop_tokens[] = {77};
     static float biases[] = {2.5f, 100};
     for (int i = 0; i < N_JOBS; i++) {

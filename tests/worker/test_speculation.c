@@ -84,7 +84,7 @@ TEST(the_first_end_condition_cuts_a_run_and_its_cached_state_at_every_place) {
 }
 
 enum { N_FAVOURED = 4, N_DRAWS = 1600, BATCH = 8 };
-#define TEMPERATURE 2.5f
+#define TEMPERATURE 4.0f
 
 /* Biases confine the output to a few tokens, so that pairs of them can be counted. */
 static void confined_job(job *j, const uint32_t *prompt, uint32_t n_prompt, uint32_t max_tokens) {
