@@ -72,6 +72,7 @@ static void make_jobs(job *jobs) {
         j->submit.marks = marks;
         j->sampling.temperature = i % 2 ? 0.9f : 0;
     }
+    jobs[5].submit.max_tokens = 20; /* It outlasts its neighbours, so in a tight pool they outgrow it together. */
     jobs[3].sampling.top_k = 20;
     jobs[3].sampling.top_p = jobs[5].sampling.top_p = 0.9f;
     jobs[7].sampling.min_p = 0.02f;
