@@ -16,6 +16,7 @@
 #define LINK_MAX_BIASES 1024
 #define LINK_MAX_TOP_LOGPROBS 20
 #define LINK_MAX_MARKS 4
+#define LINK_MAX_DRAFTS 15
 #define LINK_PARTITION_BYTES 16
 
 typedef struct link_end link_end;

@@ -2,6 +2,7 @@
 #include "admin/routerctl/bench.h"
 
 #include "admin/routerctl/command.h"
+#include "admin/routerctl/drafts.h"
 #include "admin/routerctl/terminal.h"
 #include "common/util.h"
 
@@ -93,7 +94,9 @@ static bool measure(const client *c, workload *w, int concurrency, json_t *repor
         .n_requests = config.n_requests ? config.n_requests : MAX(8, 4 * concurrency),
         .timeout_s = config.timeout_s,
     };
+    draft_counts before = drafts_read(c);
     bench_load(c, w, &run);
+    draft_counts after = drafts_read(c);
     warn_of_other_lengths(&run);
     if (run.n_failed) {
         errmsg line = run.first_cause;
@@ -101,7 +104,9 @@ static bool measure(const client *c, workload *w, int concurrency, json_t *repor
         terminal_print_error(line.text);
     }
     if (run.used_http2) json_object_set_new(report, "protocol", json_string("HTTP/2"));
-    json_array_append_new(json_object_get(report, "runs"), bench_summarize(&run));
+    json_t *summary = bench_summarize(&run);
+    json_object_set_new(summary, "speculation", drafts_between(&before, &after));
+    json_array_append_new(json_object_get(report, "runs"), summary);
     free(run.succeeded.at);
     return !run.n_failed;
 }

@@ -1,6 +1,6 @@
 /* The figures of a run, as JSON, and the tables that show that JSON. A figure that was not measured is null. */
 #include "admin/routerctl/bench.h"
-#include "admin/routerctl/terminal.h"
+#include "admin/routerctl/drafts.h"
 #include "common/util.h"
 
 #include <math.h>
@@ -141,6 +141,19 @@ static void print_latency(const json_t *runs) {
     table_print(&t);
 }
 
+static void print_drafts(const json_t *runs) {
+    table t = {.align = "ll"};
+    for (size_t i = 0; i < json_array_size(runs); i++) {
+        const json_t *run = json_array_get(runs, i);
+        char title[48];
+        snprintf(title, sizeof title, "Drafts at %lld", json_integer_value(json_object_get(run, "concurrency")));
+        drafts_add_rows(&t, title, json_object_get(run, "speculation"));
+    }
+    if (!t.cells.n) return;
+    putchar('\n');
+    table_print(&t);
+}
+
 void bench_print(const json_t *report) {
     const char *model, *url, *protocol;
     const json_t *input_len, *runs;
@@ -159,4 +172,5 @@ void bench_print(const json_t *report) {
     print_throughput(runs);
     putchar('\n');
     print_latency(runs);
+    print_drafts(runs);
 }

@@ -153,21 +153,26 @@ static size_t collect(char *data, size_t size UNUSED, size_t n, void *context) {
     return body->len <= MAX_REPLY_BYTES ? n : 0;
 }
 
-outcome client_get(const client *c, const char *path, json_type type, json_t **reply, errmsg *err) {
+outcome client_get_text(const client *c, const char *path, buf *body, errmsg *err) {
     char detail[CURL_ERROR_SIZE] = "";
-    buf body = {0};
     CURL *transfer = client_transfer(c, path, detail);
     curl_easy_setopt(transfer, CURLOPT_TIMEOUT, (long)GET_TIMEOUT_S);
     curl_easy_setopt(transfer, CURLOPT_WRITEFUNCTION, collect);
-    curl_easy_setopt(transfer, CURLOPT_WRITEDATA, &body);
-    outcome result = client_judge(c, transfer, curl_easy_perform(transfer), detail, &body, err);
+    curl_easy_setopt(transfer, CURLOPT_WRITEDATA, body);
+    outcome result = client_judge(c, transfer, curl_easy_perform(transfer), detail, body, err);
+    curl_easy_cleanup(transfer);
+    return result;
+}
+
+outcome client_get(const client *c, const char *path, json_type type, json_t **reply, errmsg *err) {
+    buf body = {0};
+    outcome result = client_get_text(c, path, &body, err);
     *reply = result ? NULL : json_loadb(body.data, body.len, 0, NULL);
     if (!result && (!*reply || json_typeof(*reply) != type)) {
         json_decref(*reply);
         *reply = NULL;
         result = fail(err, OUTCOME_FAILED, "%s%s did not answer with the expected JSON", c->shown_url, path);
     }
-    curl_easy_cleanup(transfer);
     buf_free(&body);
     return result;
 }

@@ -35,6 +35,7 @@ CURL *client_transfer(const client *c, const char *path, char *detail);
 outcome client_judge(const client *c, CURL *transfer, CURLcode code, const char *detail, const buf *body, errmsg *err);
 const char *client_error_message(const json_t *reply); /* NULL if the reply has none. */
 
+outcome client_get_text(const client *c, const char *path, buf *body, errmsg *err); /* The caller frees body. */
 outcome client_get(const client *c, const char *path, json_type type, json_t **reply, errmsg *err);
 /* `wanted` as a JSON string, or if that is NULL the first model that the server lists. */
 outcome client_model(const client *c, const char *wanted, json_t **name, errmsg *err);

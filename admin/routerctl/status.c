@@ -1,5 +1,6 @@
 /* `status` and `workers`: the server's own account of itself. A field that is missing shows as "-" or 0. */
 #include "admin/routerctl/command.h"
+#include "admin/routerctl/drafts.h"
 #include "admin/routerctl/terminal.h"
 #include "common/util.h"
 
@@ -62,6 +63,7 @@ static outcome run_status(const invocation *in, errmsg *err) {
         table t = {.align = "ll"};
         add_state(&t, status);
         add_load(&t, status);
+        drafts_add_rows(&t, "Drafts", json_object_get(status, "speculation"));
         table_print(&t);
     }
     const char *state = text_at(status, "state");

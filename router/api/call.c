@@ -184,6 +184,7 @@ static void decode_output(choice *ch, const Pb__Output *output) {
     c->usage.reasoning += d->n_reasoning_tokens;
     c->usage.completion += n;
     c->api->metrics.generated_tokens += n;
+    metrics_count_drafts(&c->api->metrics, output);
 }
 
 /* Returns false if the reply has outgrown its share of the memory, which leaves room to admit other requests. */

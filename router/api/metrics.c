@@ -15,6 +15,13 @@ void histogram_add(histogram *h, double value) {
     h->sum += value;
 }
 
+void metrics_count_drafts(metrics *m, const Pb__Output *output) {
+    for (size_t i = 0; i < output->drafted; i++) {
+        m->drafted[i]++;
+        m->accepted[i] += i + 1 < output->n_tokens;
+    }
+}
+
 typedef struct {
     buf *out;
     buf label; /* model_name="..." */
@@ -98,11 +105,30 @@ static void write_requests(page *p, const metrics *m) {
     buckets(p, "vllm:request_generation_tokens", &m->output_length, 1, "Output lengths of finished requests.");
 }
 
+static uint64_t by_position(page *p, const char *name, const uint64_t *counts, const char *help) {
+    uint64_t sum = 0;
+    describe(p, name, "counter", help);
+    for (int i = 0; i < LINK_MAX_DRAFTS; sum += counts[i++])
+        buf_printf(p->out, "%s{%s,position=\"%d\"} %" PRIu64 "\n", name, p->label.data, i, counts[i]);
+    return sum;
+}
+
+static void write_speculation(page *p, const metrics *m) {
+    uint64_t drafted =
+        by_position(p, "ballast:draft_tokens_per_pos_total", m->drafted, "Drafts verified, by position.");
+    uint64_t accepted = by_position(p, "vllm:spec_decode_num_accepted_tokens_per_pos_total", m->accepted,
+                                    "Drafts accepted, by position.");
+    counter(p, "vllm:spec_decode_num_drafts_total", m->drafted[0], "Rounds in which a request verified any draft.");
+    counter(p, "vllm:spec_decode_num_draft_tokens_total", drafted, "Drafts verified.");
+    counter(p, "vllm:spec_decode_num_accepted_tokens_total", accepted, "Drafts accepted.");
+}
+
 void metrics_write(const metrics *m, const fleet *f, buf *out) {
     page p = {.out = out};
     write_label(fleet_model(f) ? fleet_model(f)->card->name : "", &p.label);
     fleet_totals totals = fleet_count(f);
     write_fleet(&p, &totals);
     write_requests(&p, m);
+    write_speculation(&p, m);
     buf_free(&p.label);
 }

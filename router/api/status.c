@@ -78,6 +78,12 @@ void status_model(api *a, http_request *request) {
     free(name);
 }
 
+/* Up to the last position that was ever drafted. */
+static void write_by_position(buf *out, const char *opening, const uint64_t *counts, const metrics *m) {
+    buf_puts(out, opening);
+    for (int i = 0; i < LINK_MAX_DRAFTS && m->drafted[i]; i++) buf_printf(out, "%s%" PRIu64, i ? "," : "", counts[i]);
+}
+
 void status_summary(api *a, http_request *request) {
     fleet_totals t = fleet_count(a->fleet);
     const metrics *m = &a->metrics;
@@ -103,6 +109,9 @@ void status_summary(api *a, http_request *request) {
                t.failovers);
     buf_printf(&out, ",\"tokens\":{\"prompt\":%" PRIu64 ",\"cached\":%" PRIu64 ",\"generated\":%" PRIu64 "}",
                m->prompt_tokens, m->cached_tokens, m->generated_tokens);
+    write_by_position(&out, ",\"speculation\":{\"drafted\":[", m->drafted, m);
+    write_by_position(&out, "],\"accepted\":[", m->accepted, m);
+    json_out_literal(&out, "]}");
     buf_printf(&out, ",\"pool\":{\"pages\":%" PRIu64 ",\"reserved\":%" PRIu64 ",\"cached\":%" PRIu64 "}}", t.pages,
                t.reserved_pages, t.cached_pages);
     api_respond_json(a, request, NULL, &out);

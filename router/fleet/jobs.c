@@ -183,8 +183,8 @@ static bool output_fits(const fleet_job *job, const Pb__Output *out) {
     size_t n_logprobs = submit->logprobs ? out->n_tokens : 0, n_top = n_logprobs * submit->top_logprobs;
     uint32_t n_vocab = job->model->card->n_vocab;
     return (unsigned)out->finish <= PB__OUTPUT__FINISH__ERROR && out->cached_tokens <= submit->n_prompt &&
-           job->emitted.n + out->n_tokens <= submit->max_tokens && out->n_logprobs == n_logprobs &&
-           out->n_top_tokens == n_top && out->n_top_logprobs == n_top &&
+           out->drafted <= LINK_MAX_DRAFTS && job->emitted.n + out->n_tokens <= submit->max_tokens &&
+           out->n_logprobs == n_logprobs && out->n_top_tokens == n_top && out->n_top_logprobs == n_top &&
            all_below(out->tokens, out->n_tokens, n_vocab) && all_below(out->top_tokens, n_top, n_vocab);
 }
 

@@ -1,0 +1,18 @@
+/* Speculation's counts, by position in a round. As JSON they are {"drafted": [...], "accepted": [...]}. */
+#pragma once
+
+#include "admin/routerctl/client.h"
+#include "admin/routerctl/terminal.h"
+
+enum { DRAFT_POSITIONS = 32 };
+
+typedef struct {
+    double drafted[DRAFT_POSITIONS], accepted[DRAFT_POSITIONS];
+} draft_counts;
+
+/* From /metrics, under Ballast's or vLLM's names. All zero for a server that has none. */
+draft_counts drafts_read(const client *c);
+json_t *drafts_between(const draft_counts *before, const draft_counts *after); /* null if nothing was drafted. */
+
+/* Adds to a table of two columns, unless nothing was drafted. */
+void drafts_add_rows(table *t, const char *title, const json_t *counts);
