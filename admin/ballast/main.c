@@ -38,7 +38,10 @@ static void print_commands(FILE *out) {
 
 static void print_help(const command *c, const option_group *groups) {
     printf("Usage: ballast %s %s\n\n%s\n", c->name, c->usage, c->summary);
-    if (c->works) printf("MODEL is a Hugging Face id or a folder. Default: %s.\n", worker_defaults.model);
+    if (c->works)
+        printf("MODEL is a folder, a GGUF file, or a Hugging Face id: OWNER/NAME, or OWNER/NAME:Q4_K_M for GGUF.\n"
+               "Default: %s.\n",
+               worker_defaults.model);
     options_help(groups, stdout);
 }
 

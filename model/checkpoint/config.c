@@ -2,8 +2,9 @@
 
 #include "common/log.h"
 #include "common/util.h"
-#include "model/checkpoint/fields.h"
+#include "model/checkpoint/config_json.h"
 #include "model/checkpoint/files.h"
+#include "model/checkpoint/gguf.h"
 #include "model/checkpoint/quantization.h"
 #include "model/checkpoint/rope.h"
 
@@ -188,6 +189,11 @@ static void read_generation(field_reader *r, model_config *c, const json_t *root
     read_eos_ids(r, c, root);
 }
 
+void config_from_json(field_reader *r, model_config *c, const json_t *model, const json_t *generation) {
+    read_model(r, c, model);
+    read_generation(r, c, generation);
+}
+
 /* ---- The tokenizer's eos_token ---- */
 
 static json_t *id_in_decoder(json_t *decoder, const char *token) {
@@ -239,6 +245,7 @@ static void read_eos_token(field_reader *r, model_config *c, const json_t *root,
 }
 
 bool model_config_read(model_config *config, const char *folder, errmsg *err) {
+    if (gguf_is_path(folder)) return gguf_config_read(config, folder, err);
     enum { MODEL, GENERATION, TOKENIZER, N_FILES };
     static const char *const names[N_FILES] = {"config.json", "generation_config.json", "tokenizer_config.json"};
     *config = (model_config){0};

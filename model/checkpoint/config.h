@@ -70,5 +70,5 @@ typedef struct {
 } model_config;
 
 /* Reads the folder's config.json, and generation_config.json if there is one. The end-of-sequence ids are all those
- * that either file lists, and the id of the tokenizer's eos_token. */
+ * that either file lists, and the id of the tokenizer's eos_token. A GGUF file may stand for the folder. */
 bool model_config_read(model_config *config, const char *folder, errmsg *err);

@@ -3,9 +3,34 @@
 #include "common/file.h"
 #include "common/util.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #define MAX_TEXT_BYTES (256 * MIB)
+
+static bool map_open_file(int fd, char **bytes, size_t *n_bytes, errmsg *err) {
+    struct stat info;
+    if (fstat(fd, &info) != 0) return err_set(err, "%s", strerror(errno));
+    if (!S_ISREG(info.st_mode)) return err_set(err, "not a regular file");
+    if (info.st_size < (off_t)sizeof(uint64_t)) return err_set(err, "there is no header: " FILES_CUT_SHORT);
+    void *mapped = mmap(NULL, info.st_size, PROT_READ, MAP_SHARED, fd, 0);
+    if (mapped == MAP_FAILED) return err_set(err, "cannot map it: %s", strerror(errno));
+    *bytes = mapped;
+    *n_bytes = info.st_size;
+    return true;
+}
+
+bool files_map(const char *path, char **bytes, size_t *n_bytes, errmsg *err) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* Opening a FIFO would otherwise wait for ever. */
+    if (fd < 0) return err_set(err, "%s", strerror(errno));
+    bool ok = map_open_file(fd, bytes, n_bytes, err);
+    close(fd);
+    return ok;
+}
 
 static bool starts_with(const void *data, size_t n_bytes, const char *prefix) {
     return n_bytes >= strlen(prefix) && memcmp(data, prefix, strlen(prefix)) == 0;

@@ -1,10 +1,15 @@
-/* Reading the small files of a checkpoint. Internal to this folder. */
+/* Reading the files of a checkpoint. Internal to this folder. */
 #pragma once
 
 #include "common/buf.h"
 #include "common/error.h"
 
 #include <jansson.h>
+
+#define FILES_CUT_SHORT "the file is cut short, so download it again"
+
+/* Maps a file of at least 8 bytes read-only; release with munmap. The error does not name the path. */
+bool files_map(const char *path, char **bytes, size_t *n_bytes, errmsg *err);
 
 /* Fails for the small text file that Git leaves in place of a large one when LFS is not installed. */
 bool files_check_not_pointer(const void *data, size_t n_bytes, errmsg *err);

@@ -10,7 +10,8 @@ typedef enum {
 } hub_files;
 
 /* Returns a local folder that holds the model's files, downloading those that are missing; release with free().
- * model is a hub id, or a path that exists, which is returned as it is. revision is a branch, tag or commit, or
- * NULL for main. Blocks, and shows progress on standard error. Several processes may resolve one model at once,
- * and a download that is killed resumes on the next call. */
+ * model is a path that exists, or a hub id. With :TAG after it, or for a folder whose only weights are GGUF, the
+ * result is the path of a GGUF file. revision is a branch, tag or commit, or NULL for main. Blocks, and shows
+ * progress on standard error. Several processes may resolve one model at once, and a download that is killed resumes
+ * on the next call. */
 char *hub_resolve(const char *model, const char *revision, hub_files which, errmsg *err);

@@ -7,18 +7,14 @@
 #include "model/checkpoint/files.h"
 
 #include <endian.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"
 #define MAX_HEADER_BYTES 100000000 /* The format's own limit. */
-#define CUT_SHORT "the file is cut short, so download it again"
 
 typedef struct {
     char *path, *bytes;
@@ -41,26 +37,6 @@ static const struct {
 
 /* ---- One file ---- */
 
-static bool map_open_file(shard *s, int fd, errmsg *err) {
-    struct stat info;
-    if (fstat(fd, &info) != 0) return err_set(err, "%s", strerror(errno));
-    if (!S_ISREG(info.st_mode)) return err_set(err, "not a regular file");
-    if (info.st_size < (off_t)sizeof(uint64_t)) return err_set(err, "there is no header: " CUT_SHORT);
-    void *bytes = mmap(NULL, info.st_size, PROT_READ, MAP_SHARED, fd, 0);
-    if (bytes == MAP_FAILED) return err_set(err, "cannot map it: %s", strerror(errno));
-    s->bytes = bytes;
-    s->n_bytes = info.st_size;
-    return true;
-}
-
-static bool map_file(shard *s, const char *path, errmsg *err) {
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* Opening a FIFO would otherwise wait for ever. */
-    if (fd < 0) return err_set(err, "%s", strerror(errno));
-    bool ok = map_open_file(s, fd, err);
-    close(fd);
-    return ok;
-}
-
 /* Gives the offset of the data. */
 static bool parse_header(shard *s, size_t *data_start, errmsg *err) {
     if (!files_check_not_pointer(s->bytes, s->n_bytes, err)) return false;
@@ -68,7 +44,7 @@ static bool parse_header(shard *s, size_t *data_start, errmsg *err) {
     memcpy(&n, s->bytes, sizeof n);
     n = le64toh(n);
     if (n > MAX_HEADER_BYTES) return err_set(err, "not a safetensors file");
-    if (n > s->n_bytes - sizeof n) return err_set(err, "the header ends early: " CUT_SHORT);
+    if (n > s->n_bytes - sizeof n) return err_set(err, "the header ends early: " FILES_CUT_SHORT);
     json_error_t why;
     s->header = json_loadb(s->bytes + sizeof n, n, JSON_REJECT_DUPLICATES, &why);
     if (!s->header) return err_set(err, "not a safetensors file: its header is not valid JSON: %s", why.text);
@@ -99,7 +75,7 @@ static bool parse_entry(tensor *t, json_t *entry, const shard *s, size_t data_st
         return err_set(err, "its entry needs a dtype, a shape and two data_offsets");
     if (begin < 0 || end < begin) return err_set(err, "data_offsets are out of order");
     if ((size_t)end > s->n_bytes - data_start)
-        return err_set(err, "it ends at byte %zu of %zu: " CUT_SHORT, data_start + (size_t)end, s->n_bytes);
+        return err_set(err, "it ends at byte %zu of %zu: " FILES_CUT_SHORT, data_start + (size_t)end, s->n_bytes);
     t->data = s->bytes + data_start + begin;
     t->n_bytes = end - begin;
     while (t->type < TENSOR_OTHER && strcmp(t->type_name, types[t->type].name) != 0) t->type++;
@@ -141,7 +117,7 @@ static bool add_tensors(safetensors *set, shard *s, errmsg *err) {
 static bool add_file(safetensors *set, const char *path, errmsg *err) {
     vec_push(&set->shards, (shard){.path = mem_strdup(path)});
     shard *s = &set->shards.at[set->shards.n - 1];
-    return (map_file(s, path, err) && add_tensors(set, s, err)) || err_prefix(err, "%s", path);
+    return (files_map(path, &s->bytes, &s->n_bytes, err) && add_tensors(set, s, err)) || err_prefix(err, "%s", path);
 }
 
 /* ---- Shards ---- */

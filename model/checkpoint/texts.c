@@ -1,6 +1,7 @@
 #include "model/checkpoint/texts.h"
 
 #include "model/checkpoint/files.h"
+#include "model/checkpoint/gguf.h"
 
 #include <string.h>
 
@@ -29,6 +30,7 @@ static bool take_template_from(const char *folder, const char *name, buf *chat_t
 }
 
 bool model_texts_read(model_texts *texts, const char *folder, errmsg *err) {
+    if (gguf_is_path(folder)) return gguf_texts_read(texts, folder, err);
     *texts = (model_texts){0};
     bool ok = files_read_text(folder, "tokenizer.json", &texts->tokenizer, err) &&
               files_read_text(folder, "tokenizer_config.json", &texts->tokenizer_config, err) &&

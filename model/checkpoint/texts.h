@@ -12,6 +12,6 @@ typedef struct {
 } model_texts;
 
 /* The template is the first of: chat_template.jinja, tokenizer_config.json's chat_template (the one named "default",
- * if it lists several), chat_template.json. A failure leaves nothing to free. */
+ * if it lists several), chat_template.json. A GGUF file may stand for the folder. A failure leaves nothing to free. */
 bool model_texts_read(model_texts *texts, const char *folder, errmsg *err);
 void model_texts_free(model_texts *texts);

@@ -2,11 +2,12 @@
 
 import contextlib
 import hashlib
+import json
 import threading
 import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 MODEL = "owner/model"
 
@@ -21,7 +22,7 @@ class Request:
 
 
 def hash_of(name: str, data: bytes) -> str:
-    if name.endswith(".safetensors"):
+    if name.endswith((".safetensors", ".gguf")):
         return hashlib.sha256(data).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
@@ -81,7 +82,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         hub = self.server.hub
-        model, route, rest = self.path[1:].partition("/resolve/" if "/resolve/" in self.path else "/content/")
+        route = next(route for route in ("/resolve/", "/revision/", "/content/") if route in self.path)
+        model, _, rest = self.path[1:].removeprefix("api/models/").partition(route)
         revision, _, name = map(unquote, rest.partition("/"))
         offset = int(self.headers.get("Range", "bytes=0-")[6:-1])
         authorization = self.headers.get("Authorization")
@@ -97,6 +99,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(403 if authorization else 401, {"X-Error-Code": "GatedRepo"})
         elif commit not in hub.commits:
             self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        elif route == "/revision/":
+            self.send_listing(commit)
         elif name not in hub.commits[commit]:
             self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         elif route == "/resolve/":
@@ -109,11 +113,17 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def send_listing(self, commit: str) -> None:
+        files = [{"rfilename": name} for name in self.server.hub.commits[commit]]
+        data = json.dumps({"id": MODEL, "sha": commit, "siblings": files}).encode()
+        self.answer(200, {"Content-Length": str(len(data))})
+        self.wfile.write(data)
+
     def redirect(self, commit: str, name: str) -> None:
         hub = self.server.hub
-        data, path = hub.commits[commit][name], f"/{MODEL}/content/{commit}/{name}"
+        data, path = hub.commits[commit][name], f"/{MODEL}/content/{commit}/{quote(name)}"
         headers = {"X-Repo-Commit": commit, "X-Linked-ETag": f'"{hash_of(name, data)}"', "Location": path}
-        if name.endswith(".safetensors"):
+        if name.endswith((".safetensors", ".gguf")):
             headers |= {"X-Linked-Size": str(len(data)), "Location": hub.storage_url + path} | hub.headers
         self.answer(302, headers)
 

@@ -295,3 +295,59 @@ def test_the_cache_is_shared_with_huggingface_hub(hub: MockHub, client: Client, 
     client.env["HF_HUB_OFFLINE"] = "1"
     assert second() == folder
     assert contents(folder) == FILES
+
+
+SPLIT = [f"BF16/M-1B-BF16-0000{i}-of-00002.gguf" for i in (1, 2)]
+NOT_MODELS = ["mmproj-F16.gguf", "M-1B.mmproj-Q8_0.gguf", "mtp-M-1B-Q4_K_M.gguf", "../M-1B-Q2_K.gguf", "README.md"]
+QUANTS = ["Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "Q4_K", "Q8_0", "F16", "IQ4_XS (new)"]
+GGUF = {name: name.encode() for name in [*(f"M-1B-{quant}.gguf" for quant in QUANTS), *SPLIT, *NOT_MODELS]}
+
+
+def test_a_tag_picks_one_gguf_file(hub: MockHub, client: Client) -> None:
+    hub.publish(GGUF)
+    picks = {"q4_k_m": "Q4_K_M", "Q4_K_XL": "UD-Q4_K_XL", "iq4_xs": "IQ4_XS (new)", "M-1B-Q8_0.gguf": "Q8_0"}
+    picks |= {quant: quant for quant in QUANTS}
+    for tag, quant in picks.items():
+        assert client.resolve(f"{MODEL}:{tag}").read_text() == f"M-1B-{quant}.gguf"
+    assert sorted(r.name for r in hub.requests if r.host == "storage") == sorted(f"M-1B-{q}.gguf" for q in QUANTS)
+
+
+def test_a_split_set_arrives_whole_and_is_found_without_the_hub(hub: MockHub, client: Client) -> None:
+    hub.publish(GGUF)
+    first = client.resolve(f"{MODEL}:BF16")
+    assert first.name == Path(SPLIT[0]).name and sorted(contents(first.parent).values()) == [GGUF[n] for n in SPLIT]
+    hub.status = 500
+    assert client.resolve(f"{MODEL}:BF16") == first and "using the cached copy" in client.log
+    hub.requests.clear()
+    client.env["HF_HUB_OFFLINE"] = "1"
+    assert client.resolve(f"{MODEL}:bf16") == first
+    assert "no GGUF file matches; add one of :BF16" in client.error(f"{MODEL}:Q8_0")
+    (first.parent.parent / SPLIT[1]).resolve().unlink()
+    assert SPLIT[1] in client.error(f"{MODEL}:BF16")
+    assert not hub.requests
+
+
+def test_a_missing_or_unclear_tag_gets_the_choices(hub: MockHub, client: Client) -> None:
+    assert "there is no GGUF model" in client.error(f"{MODEL}:Q8_0")
+    choices = "add one of " + ", ".join(f":{quant}" for quant in [*QUANTS, "BF16"]) + "\n"
+    for files in GGUF, GGUF | TEXTS:
+        hub.publish(files)
+        for name in MODEL, f"{MODEL}:", f"{MODEL}:Q2_K", f"{MODEL}:Q4":
+            assert client.error(name).endswith(choices)
+    hub.publish({"a/M-Q8_0.gguf": b"a", "b/M-Q8_0.gguf": b"b"})
+    assert "use one of :a/M-Q8_0.gguf, :b/M-Q8_0.gguf" in client.error(f"{MODEL}:Q8_0")
+    assert client.resolve(f"{MODEL}:b/M-Q8_0.gguf").read_text() == "b"
+
+
+def test_a_folder_of_gguf_files(hub: MockHub, client: Client) -> None:
+    folder = client.home / "models [new]"
+    folder.mkdir()
+    for name in "config.json", "mmproj-F16.gguf", "M.Q8_0.gguf":
+        (folder / name).touch()
+    assert client.resolve(folder.name) == client.resolve(f"{folder}/") == folder / "M.Q8_0.gguf"
+    (folder / "M.Q4_0.gguf").touch()
+    assert "several GGUF models; add one of :Q4_0, :Q8_0" in client.error(folder.name)
+    assert client.resolve(f"{folder}:q4_0") == client.resolve(f"{folder}/M.Q4_0.gguf") == folder / "M.Q4_0.gguf"
+    (folder / WEIGHTS).touch()
+    assert client.resolve(folder.name) == folder
+    assert not hub.requests

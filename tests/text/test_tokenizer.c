@@ -225,6 +225,52 @@ TEST(the_configuration_adds_and_names_tokens) {
     "{\"model\": {\"merges\": [\"a b\", [\"\\u0061b\", \"c\"]],\r\n"                                                   \
     "\"vocab\": {\"a\": 0, \"b\": 1, \"c\": 2, \"ab\": 3, \"abc\": 4}}, \"pre_tokenizer\": {\"type\": \"ByteLevel\"}}"
 
+/* The settings of the published files, field for field, around this fixture's vocabulary. */
+#define QWEN_FILE(pattern, affix, byte_level)                                                                          \
+    "{\"version\": \"1.0\", \"truncation\": null, \"padding\": null, \"normalizer\": {\"type\": \"NFC\"},"             \
+    "\"added_tokens\": [{\"id\": 248044, \"content\": \"<|end|>\", " QWEN_FLAGS "true}],"                              \
+    "\"pre_tokenizer\": {\"type\": \"Sequence\", \"pretokenizers\": [{\"type\": \"Split\", \"pattern\": {\"Regex\": "  \
+    "\""                                                                                                               \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\\\r\\\\n\\\\p{L}\\\\p{N}]?" pattern                                              \
+    "[\\\\r\\\\n]*|\\\\s*[\\\\r\\\\n]+|\\\\s+(?!\\\\S)|\\\\s+\"}, \"behavior\": \"Isolated\", \"invert\": "            \
+    "false}," BYTE_LEVEL(false) "]}, \"post_processor\": " byte_level ", \"decoder\": " byte_level ","                 \
+                                "\"model\": {\"type\": \"BPE\", \"dropout\": null, \"unk_token\": null, "              \
+                                "\"continuing_subword_prefix\": " affix ","                                            \
+                                "\"end_of_word_suffix\": " affix                                                       \
+                                ", \"fuse_unk\": false, \"byte_fallback\": false, \"ignore_merges\": false}}"
+#define QWEN_FLAGS "\"single_word\": false, \"lstrip\": false, \"rstrip\": false, \"normalized\": false, \"special\": "
+#define BYTE_LEVEL(on)                                                                                                 \
+    "{\"type\": \"ByteLevel\", \"add_prefix_space\": " #on ", \"trim_offsets\": " #on ", \"use_regex\": " #on "}"
+#define QWEN3_WORDS "\\\\p{L}+|\\\\p{N}| ?[^\\\\s\\\\p{L}\\\\p{N}]+"
+#define QWEN35_WORDS "[\\\\p{L}\\\\p{M}]+|\\\\p{N}| ?[^\\\\s\\\\p{L}\\\\p{M}\\\\p{N}]+"
+
+TEST(qwens_published_settings_are_accepted) {
+    static const char *const files[] = {QWEN_FILE(QWEN35_WORDS, "\"\"", BYTE_LEVEL(false)),
+                                        QWEN_FILE(QWEN3_WORDS, "\"\"", BYTE_LEVEL(false)),
+                                        QWEN_FILE(QWEN3_WORDS, "null", BYTE_LEVEL(true))}; /* As some save it again. */
+    static const char config[] =
+        "{\"add_prefix_space\": false, \"add_bos_token\": false, \"bos_token\": null, \"eos_token\": \"<|end|>\","
+        "\"unk_token\": null, \"errors\": \"replace\", \"split_special_tokens\": false, \"model_max_length\": 262144,"
+        "\"tokenizer_class\": \"Qwen2Tokenizer\", \"extra_special_tokens\": {\"audio_token\": \"<|audio_pad|>\"},"
+        "\"added_tokens_decoder\": {\"248044\": {\"content\": \"<|end|>\", " QWEN_FLAGS "true},"
+        "\"248076\": {\"content\": \"<|audio_pad|>\", " QWEN_FLAGS "true}}}";
+    for (size_t i = 0; i < COUNT_OF(files); i++) {
+        errmsg err;
+        json_t *changes = json_loads(files[i], 0, NULL);
+        assert_non_null(changes);
+        tokenizer *t = with_changes(changes, config, &err);
+        if (!t) fail_msg("file %zu: %s", i, err.text);
+        id_vec expected = encode(qwen, "It's 42, friends!\n", (tokenizer_input){0});
+        vec_push(&expected, 248076);
+        vec_push(&expected, tokenizer_eos(t));
+        assert_same_ids(
+            encode(t, "It's 42, friends!\n<|audio_pad|><|end|>", (tokenizer_input){.add_special_tokens = true}),
+            expected);
+        tokenizer_free(t);
+        json_decref(changes);
+    }
+}
+
 TEST(files_load_in_any_order_and_spelling) {
     tokenizer *t = from_text("\xef\xbb\xbf" TINY "\r\n", NULL, &(errmsg){0});
     id_vec ids = encode(t, "abcab", (tokenizer_input){0});
@@ -303,6 +349,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(invalid_utf8_is_refused),
         cmocka_unit_test(ids_decode_to_the_text),
         cmocka_unit_test(the_configuration_adds_and_names_tokens),
+        cmocka_unit_test(qwens_published_settings_are_accepted),
         cmocka_unit_test(files_load_in_any_order_and_spelling),
         cmocka_unit_test(damaged_files_fail_cleanly),
         cmocka_unit_test(other_settings_are_refused_by_name),

@@ -114,10 +114,12 @@ static void matches_transformers(void **state) {
     safetensors_close(reference);
 }
 
-#define TINY(name)                                                                                                     \
+#define TINY(name) SUBJECT(name, "")
+#define GGUF(name, file) SUBJECT(name, "/" file)
+#define SUBJECT(name, file)                                                                                            \
     {                                                                                                                  \
         name, matches_transformers, NULL, NULL, &(subject) {                                                           \
-            FIXTURES "/" name, FIXTURES "/" name "/reference.safetensors"                                              \
+            FIXTURES "/" name file, FIXTURES "/" name "/reference.safetensors"                                         \
         }                                                                                                              \
     }
 
@@ -134,7 +136,10 @@ int main(int argc, char **argv) {
                                         TINY("quantised/gptq-v2-rows"),
                                         TINY("quantised/awq"),
                                         TINY("quantised/compressed"),
-                                        TINY("quantised/compressed-zeros")};
+                                        TINY("quantised/compressed-zeros"),
+                                        GGUF("tiny-gguf-hybrid", "model.gguf"),
+                                        GGUF("tiny-gguf-qwen3", "model.gguf"),
+                                        GGUF("tiny-gguf-llama", "model-00001-of-00002.gguf")};
     if (harness_on_reference()) return cmocka_run_group_tests(packed, NULL, NULL);
     return cmocka_run_group_tests(tiny, NULL, NULL);
 }

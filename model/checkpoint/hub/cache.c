@@ -110,10 +110,14 @@ void hub_cache_set_absent(const hub_cache *cache, const hub_hash *commit, const 
 
 bool hub_cache_link(const hub_cache *cache, const hub_hash *commit, const char *name, const hub_hash *blob,
                     errmsg *err) {
-    char *path = entry_path(cache, "snapshots", commit, name), *target = mem_printf("../../blobs/%s", blob->hex);
+    char *path = entry_path(cache, "snapshots", commit, name);
+    buf target = {0};
+    for (const char *slash = name; (slash = strchr(slash, '/')); slash++) buf_puts(&target, "../");
+    buf_printf(&target, "../../blobs/%s", blob->hex);
     if (file_exists(path) && access(path, F_OK)) unlink(path);
-    bool ok = hub_make_parents(path, err) && (!symlink(target, path) || errno == EEXIST || hub_io_error(path, err));
-    free(target);
+    bool ok =
+        hub_make_parents(path, err) && (!symlink(target.data, path) || errno == EEXIST || hub_io_error(path, err));
+    buf_free(&target);
     free(path);
     return ok;
 }

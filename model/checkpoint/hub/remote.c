@@ -9,7 +9,7 @@
 #include <string.h>
 
 enum { MAX_ATTEMPTS = 5, FIRST_RETRY_MS = 250, MAX_RETRY_AFTER_S = 60, MAX_REDIRECTS = 10 };
-enum { DEFAULT_TIMEOUT_S = 20, MAX_TIMEOUT_S = 3600, HAVE_COPY_TIMEOUT_S = 3 };
+enum { DEFAULT_TIMEOUT_S = 20, MAX_TIMEOUT_S = 3600, HAVE_COPY_TIMEOUT_S = 3, MAX_LISTING_BYTES = 32 << 20 };
 
 /* What the headers of a response, and of the redirects before it, have said. */
 typedef struct {
@@ -21,7 +21,7 @@ typedef struct {
 
 struct hub_remote {
     CURL *curl;
-    char *model_url;
+    char *model_url, *api_url;
     bool has_token, have_copy;
     char curl_error[CURL_ERROR_SIZE];
     response response;
@@ -111,6 +111,7 @@ hub_remote *hub_remote_new(const char *id, bool have_copy, errmsg *err) {
 
     hub_remote *r = mem_zalloc(1, sizeof *r);
     r->model_url = mem_printf("%.*s/%s", (int)len, endpoint, id);
+    r->api_url = mem_printf("%.*s/api/models/%s", (int)len, endpoint, id);
     r->have_copy = have_copy;
     r->curl = curl_easy_init();
     CHECK(r->curl);
@@ -124,6 +125,7 @@ void hub_remote_free(hub_remote *r) {
     if (!r) return;
     curl_easy_cleanup(r->curl);
     free(r->model_url);
+    free(r->api_url);
     free(r);
 }
 
@@ -152,14 +154,25 @@ static hub_status explain_refusal(const hub_remote *r, long code, errmsg *err) {
     return code == 404 && !*reason ? HUB_NOT_FOUND : HUB_FAILED;
 }
 
-static hub_status perform(hub_remote *r, const char *revision, const char *name, errmsg *err) {
-    char *safe_revision = curl_easy_escape(r->curl, revision, 0), *safe_name = curl_easy_escape(r->curl, name, 0);
-    char *url = mem_printf("%s/resolve/%s/%s", r->model_url, safe_revision, safe_name);
-    curl_easy_setopt(r->curl, CURLOPT_URL, url);
-    free(url);
-    curl_free(safe_revision);
-    curl_free(safe_name);
+static void add_segment(const hub_remote *r, buf *url, const char *text, size_t len) {
+    char *safe = curl_easy_escape(r->curl, text, (int)len);
+    buf_printf(url, "/%s", safe);
+    curl_free(safe);
+}
 
+/* A NULL name asks for the revision's description. */
+static void set_url(hub_remote *r, const char *revision, const char *name) {
+    buf url = {0};
+    buf_printf(&url, "%s/%s", name ? r->model_url : r->api_url, name ? "resolve" : "revision");
+    add_segment(r, &url, revision, strlen(revision));
+    for (size_t len; name && *name; name += len + (name[len] == '/'))
+        add_segment(r, &url, name, len = strcspn(name, "/"));
+    curl_easy_setopt(r->curl, CURLOPT_URL, url.data);
+    buf_free(&url);
+}
+
+static hub_status perform(hub_remote *r, const char *revision, const char *name, errmsg *err) {
+    set_url(r, revision, name);
     r->response = (response){0};
     CURLcode result = curl_easy_perform(r->curl);
     long code = 0;
@@ -198,12 +211,16 @@ static hub_status head(hub_remote *r, const char *revision, const char *name, er
     return r->response.has_linked_size ? HUB_OK : status;
 }
 
-hub_status hub_remote_describe(hub_remote *r, const char *revision, hub_file *file, errmsg *err) {
+static void expect_short_answer(hub_remote *r) {
     long seconds = timeout_s("HF_HUB_ETAG_TIMEOUT");
-    curl_easy_setopt(r->curl, CURLOPT_NOBODY, 1L);
     curl_easy_setopt(r->curl, CURLOPT_RESUME_FROM_LARGE, (curl_off_t)0);
     curl_easy_setopt(r->curl, CURLOPT_LOW_SPEED_TIME, 0L);
     curl_easy_setopt(r->curl, CURLOPT_TIMEOUT, r->have_copy ? MIN(seconds, HAVE_COPY_TIMEOUT_S) : seconds);
+}
+
+hub_status hub_remote_describe(hub_remote *r, const char *revision, hub_file *file, errmsg *err) {
+    expect_short_answer(r);
+    curl_easy_setopt(r->curl, CURLOPT_NOBODY, 1L);
     hub_status status;
     int n_failures = 0;
     do status = head(r, revision, file->name, err);
@@ -232,17 +249,59 @@ static size_t on_body(char *data, size_t size, size_t n, void *context) {
     return to->sink(to->context, data, size * n, to->err) ? size * n : 0;
 }
 
+static void receive_into(hub_remote *r, receiver *to) {
+    curl_easy_setopt(r->curl, CURLOPT_HTTPGET, 1L);
+    curl_easy_setopt(r->curl, CURLOPT_FOLLOWLOCATION, 1L);
+    curl_easy_setopt(r->curl, CURLOPT_WRITEFUNCTION, on_body);
+    curl_easy_setopt(r->curl, CURLOPT_WRITEDATA, to);
+}
+
+static bool gather(void *context, const char *data, size_t len, errmsg *err) {
+    buf *body = context;
+    buf_add(body, data, len);
+    return body->len <= MAX_LISTING_BYTES || err_set(err, "the list of the model's files is too long");
+}
+
+static json_t *parse_listing(const buf *body, hub_hash *commit, errmsg *err) {
+    json_t *root = json_loadb(body->data, body->len, JSON_DECODE_INT_AS_REAL, NULL), *files, *file, *names = NULL;
+    const char *sha;
+    size_t i;
+    if (json_unpack(root, "{s:s, s:o}", "sha", &sha, "siblings", &files) == 0 &&
+        hub_hash_parse(commit, sha, strlen(sha))) {
+        names = json_array();
+        json_array_foreach(files, i, file)
+            if (json_is_string(json_object_get(file, "rfilename")))
+                json_array_append(names, json_object_get(file, "rfilename"));
+    }
+    json_decref(root);
+    if (!names) err_set(err, "the answer is not a hub's list of files; check HF_ENDPOINT and any proxy");
+    return names;
+}
+
+json_t *hub_remote_list(hub_remote *r, const char *revision, hub_hash *commit, errmsg *err) {
+    buf body = {0};
+    receiver to = {gather, &body, err};
+    expect_short_answer(r);
+    receive_into(r, &to);
+    hub_status status;
+    int n_failures = 0;
+    do {
+        body.len = 0;
+        status = perform(r, revision, NULL, err);
+    } while (status == HUB_TRY_AGAIN && !r->have_copy && hub_remote_wait_to_retry(r, ++n_failures, err));
+    json_t *names = status == HUB_OK ? parse_listing(&body, commit, err) : NULL;
+    buf_free(&body);
+    return names;
+}
+
 hub_status hub_remote_read(hub_remote *r, const hub_file *file, uint64_t offset, hub_sink *sink, void *context,
                            errmsg *err) {
     receiver to = {sink, context, err};
     long seconds = timeout_s("HF_HUB_DOWNLOAD_TIMEOUT");
-    curl_easy_setopt(r->curl, CURLOPT_HTTPGET, 1L);
-    curl_easy_setopt(r->curl, CURLOPT_FOLLOWLOCATION, 1L);
+    receive_into(r, &to);
     curl_easy_setopt(r->curl, CURLOPT_RESUME_FROM_LARGE, (curl_off_t)offset);
     curl_easy_setopt(r->curl, CURLOPT_TIMEOUT, 0L);
     curl_easy_setopt(r->curl, CURLOPT_CONNECTTIMEOUT, seconds);
     curl_easy_setopt(r->curl, CURLOPT_LOW_SPEED_TIME, seconds);
-    curl_easy_setopt(r->curl, CURLOPT_WRITEFUNCTION, on_body);
-    curl_easy_setopt(r->curl, CURLOPT_WRITEDATA, &to);
     return perform(r, file->commit.hex, file->name, err);
 }

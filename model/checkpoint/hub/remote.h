@@ -3,6 +3,7 @@
 
 #include "model/checkpoint/hub/cache.h"
 
+#include <jansson.h>
 #include <stdint.h>
 
 typedef struct hub_remote hub_remote;
@@ -29,6 +30,9 @@ typedef struct {
 
 /* Fills in the rest of a file from its name, with retries. */
 hub_status hub_remote_describe(hub_remote *r, const char *revision, hub_file *file, errmsg *err);
+
+/* The paths of all of a revision's files, as a new array, with retries. */
+json_t *hub_remote_list(hub_remote *r, const char *revision, hub_hash *commit, errmsg *err);
 
 /* Makes one attempt to pass the file, from offset on, to a sink. A sink that returns false has filled err. */
 typedef bool hub_sink(void *context, const char *data, size_t len, errmsg *err);

@@ -1,7 +1,9 @@
 /* Decides what a model's name means, which files it needs, and whether the cache or the hub supplies them. */
+#include "common/file.h"
 #include "common/log.h"
 #include "common/util.h"
 #include "model/checkpoint/files.h"
+#include "model/checkpoint/gguf/names.h"
 #include "model/checkpoint/hub.h"
 #include "model/checkpoint/hub/download.h"
 
@@ -23,11 +25,13 @@ static const char *const required_files[] = {CONFIG, "tokenizer.json"};
 
 typedef struct {
     const char *revision;
+    const char *tag; /* What follows the colon, which picks a GGUF model; else NULL. */
     hub_files which;
     hub_cache cache;
     hub_remote *remote;
     hub_hash commit;
     VEC(hub_file) wanted; /* Described, and not yet downloaded. */
+    bool lacks_file;      /* The hub has the model, but not a file that it needs. */
 } resolver;
 
 static bool ends_with(const char *text, const char *end) {
@@ -46,9 +50,9 @@ static int count_words(const char *path, const char *characters) {
     }
 }
 
-static bool is_hub_id(const char *model) {
-    return count_words(model, WORD_CHARACTERS) == 2 && !strstr(model, "--") && !ends_with(model, ".gguf") &&
-           !ends_with(model, ".safetensors");
+static bool is_hub_id(const char *model, bool tagged) {
+    bool names_file = ends_with(model, ".gguf") || ends_with(model, ".safetensors");
+    return count_words(model, WORD_CHARACTERS) == 2 && !strstr(model, "--") && (tagged || !names_file);
 }
 
 /* The weight files of a snapshot, as the keys of a new object; NULL if its index is unusable. */
@@ -94,11 +98,11 @@ static bool want(resolver *r, const char *name, bool required, errmsg *err) {
     hub_file file = {.name = name};
     hub_status status = hub_remote_describe(r->remote, r->commit.hex, &file, err);
     if (status == HUB_ABSENT) hub_cache_set_absent(&r->cache, &r->commit, name);
-    if (status == HUB_ABSENT || status == HUB_NOT_FOUND)
-        return !required || err_set(err,
-                                    "the model has no %s; it needs " CONFIG ", tokenizer.json and safetensors "
-                                    "weights",
-                                    name);
+    if (status == HUB_ABSENT || status == HUB_NOT_FOUND) {
+        r->lacks_file |= required;
+        return !required || err_set(err, "the model has no %s%s", name,
+                                    r->tag ? "" : "; it needs " CONFIG ", tokenizer.json and safetensors weights");
+    }
     if (status != HUB_OK) return false;
     file.commit = r->commit;
     vec_push(&r->wanted, file);
@@ -134,6 +138,7 @@ static bool find_commit(resolver *r, errmsg *err) {
     hub_file config = {.name = CONFIG};
     hub_status status = hub_remote_describe(r->remote, r->revision, &config, err);
     if (status == HUB_ABSENT) err_prefix(err, CONFIG);
+    r->lacks_file = status == HUB_ABSENT || status == HUB_NOT_FOUND;
     r->commit = config.commit;
     return status == HUB_OK;
 }
@@ -154,11 +159,17 @@ static bool is_offline(void) {
     return false;
 }
 
+/* True if the revision is itself a commit. */
+static bool find_cached_commit(const resolver *r, hub_hash *cached) {
+    if (hub_hash_parse(cached, r->revision, strlen(r->revision))) return true;
+    hub_cache_read_ref(&r->cache, r->revision, cached);
+    return false;
+}
+
 /* Leaves r->commit at a complete snapshot. */
 static bool settle_snapshot(resolver *r, const char *id, errmsg *err) {
     hub_hash cached = {0};
-    bool pinned = hub_hash_parse(&cached, r->revision, strlen(r->revision));
-    if (!pinned) hub_cache_read_ref(&r->cache, r->revision, &cached);
+    bool pinned = find_cached_commit(r, &cached);
     bool have_copy = is_complete(&r->cache, &cached, r->which, err);
     r->commit = cached;
     if (is_offline()) return have_copy || err_prefix(err, "HF_HUB_OFFLINE is set");
@@ -171,25 +182,130 @@ static bool settle_snapshot(resolver *r, const char *id, errmsg *err) {
     return have_copy;
 }
 
-static bool check_names(const char *model, const char *revision, int path_error, errmsg *err) {
-    if (!is_hub_id(model))
-        return err_set(err, "%s; a model is a folder, or a hub id of the form OWNER/NAME", strerror(path_error));
-    if (!count_words(revision, WORD_CHARACTERS "+=,@"))
+/* ---- GGUF ---- */
+
+/* The path of the model in a folder that the tag picks, if all of its parts are there. */
+static char *gguf_in_folder(const char *folder, const char *tag, errmsg *err) {
+    json_t *names = gguf_list_folder(folder);
+    const char *name = gguf_choose(names, tag, err);
+    char *path = name ? mem_printf("%s/%s", folder, name) : NULL;
+    for (int i = 0; path && i < gguf_count_parts(name); i++) {
+        char *part = gguf_part_name(path, i);
+        if (access(part, F_OK)) {
+            hub_io_error(part, err);
+            free(path);
+            path = NULL;
+        }
+        free(part);
+    }
+    json_decref(names);
+    return path;
+}
+
+static char *gguf_in_cache(const resolver *r, const hub_hash *commit, errmsg *err) {
+    char *folder = hub_cache_snapshot(&r->cache, commit);
+    char *path = *commit->hex ? gguf_in_folder(folder, r->tag, err) : NULL;
+    if (!*commit->hex) err_set(err, "it is not in the cache (%s)", r->cache.folder);
+    free(folder);
+    return path;
+}
+
+/* The names of the GGUF models on the hub, as a new array. Sets r->commit. */
+static json_t *gguf_on_hub(resolver *r, errmsg *err) {
+    json_t *names = hub_remote_list(r->remote, r->revision, &r->commit, err);
+    for (size_t i = json_array_size(names); i--;) {
+        const char *name = json_string_value(json_array_get(names, i));
+        if (!count_words(name, WORD_CHARACTERS "+=,@() ") || !gguf_names_a_model(name)) json_array_remove(names, i);
+    }
+    return names;
+}
+
+static bool fetch_parts(resolver *r, const char *name, errmsg *err) {
+    int n_parts = gguf_count_parts(name);
+    char **parts = mem_zalloc(n_parts, sizeof *parts);
+    bool ok = true;
+    for (int i = 0; ok && i < n_parts; i++) ok = want(r, parts[i] = gguf_part_name(name, i), true, err);
+    ok = ok && download_wanted(r, err);
+    for (int i = 0; i < n_parts; i++) free(parts[i]);
+    free(parts);
+    return ok;
+}
+
+static char *fetch_gguf(resolver *r, const hub_hash *cached, errmsg *err) {
+    json_t *names = gguf_on_hub(r, err);
+    const char *name = names ? gguf_choose(names, r->tag, err) : NULL;
+    char *folder = hub_cache_snapshot(&r->cache, &r->commit), *path = NULL;
+    if (name && fetch_parts(r, name, err) && move_ref(r, cached, err)) path = mem_printf("%s/%s", folder, name);
+    free(folder);
+    json_decref(names);
+    return path;
+}
+
+static char *settle_gguf(resolver *r, const char *id, errmsg *err) {
+    hub_hash cached = {0};
+    find_cached_commit(r, &cached);
+    char *copy = gguf_in_cache(r, &cached, err);
+    if (is_offline()) {
+        if (!copy) err_prefix(err, "HF_HUB_OFFLINE is set, so only the cache is searched");
+        return copy;
+    }
+    char *path = (r->remote = hub_remote_new(id, copy, err)) ? fetch_gguf(r, &cached, err) : NULL;
+    if (!path && copy) log_warn("%s: using the cached copy, commit %.12s: %s", id, cached.hex, err->text);
+    if (path) free(copy);
+    return path ? path : copy;
+}
+
+/* Improves the error of a repository that lacks a safetensors model. */
+static void suggest_gguf(resolver *r, errmsg *err) {
+    json_t *names = gguf_on_hub(r, &(errmsg){0});
+    if (json_array_size(names)) gguf_offer(names, "its weights are GGUF files", err);
+    json_decref(names);
+}
+
+/* ---- Names ---- */
+
+static bool has_file(const char *folder, const char *name) {
+    char *path = mem_printf("%s/%s", folder, name);
+    bool found = file_exists(path);
+    free(path);
+    return found;
+}
+
+static char *resolve_path(const char *path, const char *tag, errmsg *err) {
+    json_t *names = gguf_list_folder(path);
+    bool only_gguf = json_array_size(names) && !has_file(path, WEIGHTS) && !has_file(path, INDEX);
+    json_decref(names);
+    return tag || only_gguf ? gguf_in_folder(path, tag, err) : mem_strdup(path);
+}
+
+static bool check_names(const resolver *r, const char *id, int path_error, errmsg *err) {
+    if (!is_hub_id(id, r->tag))
+        return err_set(err, "%s; a model is a folder, a GGUF file, or a hub id of the form OWNER/NAME[:QUANT]",
+                       strerror(path_error));
+    if (!count_words(r->revision, WORD_CHARACTERS "+=,@"))
         return err_set(err, "the revision is not the name of a branch, tag or commit");
     return true;
 }
 
+static char *resolve_name(resolver *r, const char *name, errmsg *err) {
+    if (!access(name, F_OK)) return resolve_path(name, r->tag, err);
+    if (!check_names(r, name, errno, err)) return NULL;
+    r->cache = hub_cache_for(name);
+    if (r->tag) return settle_gguf(r, name, err);
+    if (settle_snapshot(r, name, err)) return hub_cache_snapshot(&r->cache, &r->commit);
+    if (r->lacks_file) suggest_gguf(r, err);
+    return NULL;
+}
+
 char *hub_resolve(const char *model, const char *revision, hub_files which, errmsg *err) {
-    if (!access(model, F_OK)) return mem_strdup(model);
-    resolver r = {.revision = revision ? revision : "main", .which = which};
-    char *folder = NULL;
-    if (check_names(model, r.revision, errno, err)) {
-        r.cache = hub_cache_for(model);
-        if (settle_snapshot(&r, model, err)) folder = hub_cache_snapshot(&r.cache, &r.commit);
-    }
-    if (!folder) err_prefix(err, "%s%s%s", model, revision ? " at " : "", revision ? revision : "");
+    const char *colon = access(model, F_OK) ? strrchr(model, ':') : NULL;
+    resolver r = {.revision = revision ? revision : "main", .tag = colon ? colon + 1 : NULL, .which = which};
+    char *name = mem_copy(model, colon ? (size_t)(colon - model) : strlen(model));
+    char *path = resolve_name(&r, name, err);
+    if (!path) err_prefix(err, "%s%s%s", model, revision ? " at " : "", revision ? revision : "");
     hub_remote_free(r.remote);
     hub_cache_free(&r.cache);
     free(r.wanted.at);
-    return folder;
+    free(name);
+    return path;
 }

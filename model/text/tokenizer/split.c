@@ -1,6 +1,7 @@
 #include "model/text/tokenizer/split.h"
 
 #include "common/util.h"
+#include "model/text/tokenizer/patterns.h"
 #include "model/text/tokenizer/unicode.h"
 
 #include <string.h>
@@ -50,12 +51,7 @@ const char *split_digits_then_gpt2(const char *p, const char *end) {
     return match_gpt2(p, end, CHAR_NUMBER | CHAR_NEW_NUMBER);
 }
 
-/* The family of patterns that Llama 3 and Qwen share. They differ in what makes a word, and in how many digits
- * make a number. */
-#define FAMILY_PATTERN(word, number, word_members)                                                                     \
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?" word "+|" number "| ?[^\\s" word_members                     \
-    "\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-
+/* The patterns of patterns.h. */
 static inline const char *match_family(const char *p, const char *end, unsigned word, int max_digits) {
     const char *rest = p, *match;
     unsigned first = unicode_traits[unicode_next(&rest)], second = unicode_peek(rest, end);
@@ -87,9 +83,9 @@ split_fn *split_for_pattern(const char *regex) {
         const char *regex;
         split_fn *split;
     } known[] = {
-        {FAMILY_PATTERN("\\p{L}", "\\p{N}{1,3}", "\\p{L}"), split_llama3},
-        {FAMILY_PATTERN("\\p{L}", "\\p{N}", "\\p{L}"), split_qwen2},
-        {FAMILY_PATTERN("[\\p{L}\\p{M}]", "\\p{N}", "\\p{L}\\p{M}"), split_qwen35},
+        {PATTERN_LLAMA3, split_llama3},
+        {PATTERN_QWEN2, split_qwen2},
+        {PATTERN_QWEN35, split_qwen35},
     };
     for (size_t i = 0; i < COUNT_OF(known); i++)
         if (!strcmp(regex, known[i].regex)) return known[i].split;

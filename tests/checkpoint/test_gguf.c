@@ -1,0 +1,244 @@
+/* GGUF files, whole and damaged. The values of their weights are checked by test_parity.
+ *   test_gguf [N]    N random mutations in place of the usual few hundred */
+#include "common/file.h"
+#include "common/log.h"
+#include "common/util.h"
+#include "model/checkpoint/source.h"
+#include "model/checkpoint/texts.h"
+#include "model/text/tokenizer.h"
+#include "tests/checkpoint/scratch.h"
+#include "tests/worker/harness.h"
+
+#define HYBRID FIXTURES "/tiny-gguf-hybrid/model.gguf"
+#define QWEN3 FIXTURES "/tiny-gguf-qwen3/model.gguf"
+#define LLAMA_PART(i) "model-0000" #i "-of-00002.gguf"
+#define LLAMA(i) FIXTURES "/tiny-gguf-llama/" LLAMA_PART(i)
+
+static long n_mutations = 300;
+
+static model_config config_of(const char *path) {
+    model_config c;
+    errmsg err;
+    if (!model_config_read(&c, path, &err)) fail_msg("%s", err.text);
+    return c;
+}
+
+static tokenizer *tokenizer_of(const char *path, errmsg *err) {
+    model_texts texts;
+    if (!model_texts_read(&texts, path, err)) return NULL;
+    const buf *config = &texts.tokenizer_config;
+    tokenizer *t = tokenizer_new(texts.tokenizer.data, texts.tokenizer.len, config->data, config->len, err);
+    model_texts_free(&texts);
+    return t;
+}
+
+static bool loads(const char *path, errmsg *err) {
+    device dev;
+    worker_config config = rig_config(path);
+    config.pool_bytes = 4 * MIB;
+    assert_true(device_open_backend(&dev, op_backend_reference(), 1, err));
+    engine *e = engine_new(&config, &dev, err);
+    bool loaded = e;
+    engine_free(e);
+    device_close(&dev);
+    return loaded;
+}
+
+static void assert_refused(const char *path, const char *reason) {
+    errmsg err;
+    if (loads(path, &err)) fail_msg("accepted, though expected to fail with: %s", reason);
+    assert_says(&err, reason);
+    assert_says(&err, ".gguf: ");
+}
+
+static buf contents(const char *path) {
+    buf file = {0};
+    assert_true(file_read(path, 4 * MIB, &file, &(errmsg){0}));
+    return file;
+}
+
+/* Overwrites the bytes from `offset` past the start of the first `text`. */
+typedef struct {
+    const char *text;
+    size_t offset;
+    const char *bytes;
+} patch;
+
+static const char *write_patched(const char *folder, const char *name, const char *original, patch p) {
+    buf file = contents(original);
+    char *at = memmem(file.data, file.len, p.text, strlen(p.text));
+    assert_non_null(at);
+    memcpy(at + p.offset, p.bytes, MAX(strlen(p.bytes), 1));
+    scratch_write(folder, name, file.data, file.len);
+    buf_free(&file);
+    return scratch_path(folder, name);
+}
+
+enum { NUMBER = 4, MATRIX_TYPE = 20 }; /* From the end of a name to its value. */
+#define AFTER(name, gap) name, sizeof(name) - 1 + (gap)
+
+TEST(the_config_comes_from_the_metadata) {
+    model_config c = config_of(HYBRID);
+    assert_true(c.n_layers == 3 && c.layers[1] == LAYER_ATTENTION && c.n_gdn_layers == 2 && !c.tied_embeddings);
+    assert_true(c.gdn.tiled && c.gdn.v_heads == 6 && c.attention.rope_dim == 16 && c.n_vocab == 1003);
+    assert_true(c.n_eos == 2 && c.eos[0] == 986 && c.eos[1] == 984);
+    assert_true(c.sampling.temperature == 0.7f && c.sampling.top_k == 20 && c.sampling.top_p == 0.95f);
+    c = config_of(QWEN3);
+    assert_true(c.tied_embeddings && c.max_positions == 4 * 256 && c.sampling.temperature == 1);
+}
+
+static id_vec encode(const tokenizer *t, const char *text) {
+    id_vec ids = {0};
+    tokenizer_input in = {.text = text, .len = strlen(text), .add_special_tokens = true};
+    assert_int_equal(tokenizer_encode(t, &in, &ids), TOKENIZE_OK);
+    return ids;
+}
+
+TEST(the_tokenizer_is_the_original) {
+    static const char text[] = "<|im_start|>user\nThe \"Work\" \\ cafe\u0301 你好 สวัสดี 123<think>\t[PAD999]<|im_end|>";
+    errmsg err;
+    tokenizer *ours = tokenizer_of(HYBRID, &err), *original = tokenizer_of(FIXTURES "/tiny-hybrid", &err);
+    if (!ours || !original) fail_msg("%s", err.text);
+    assert_int_equal(tokenizer_size(ours), tokenizer_size(original));
+    assert_int_equal(tokenizer_eos(ours), tokenizer_eos(original));
+    for (uint32_t id = 0; id < tokenizer_size(ours); id++) {
+        size_t len;
+        const char *bytes = tokenizer_bytes(original, id, &len);
+        assert_int_equal(tokenizer_find(ours, bytes, len), id);
+        assert_int_equal(tokenizer_is_special(ours, id), tokenizer_is_special(original, id));
+    }
+    id_vec ids = encode(ours, text), expected = encode(original, text);
+    assert_int_equal(ids.n, expected.n);
+    assert_memory_equal(ids.at, expected.at, ids.n * sizeof *ids.at);
+    free(ids.at);
+    free(expected.at);
+    tokenizer_free(ours);
+    tokenizer_free(original);
+}
+
+TEST(the_mtp_block_is_found) {
+    errmsg err;
+    model_config c = config_of(HYBRID);
+    weight_source *s = source_open(HYBRID, &c, &err);
+    op_part part;
+    float norm[256];
+    assert_true(s->has_mtp && s->matrix(s, (weight_id){ROLE_MTP_STEM, 0}, 256, 512, &part, &err));
+    assert_true(s->matrix(s, (weight_id){ROLE_Q, c.n_layers}, 512, 256, &part, &err));
+    for (weight_role role = ROLE_MTP_TOKEN_NORM; role <= ROLE_MTP_FINAL_NORM; role++)
+        assert_true(s->values(s, (weight_id){role, 0}, 256, 1, norm, &err));
+    s->close(s);
+}
+
+TEST(a_span_unpacks_as_it_does_within_the_whole) {
+    enum { ROWS = 256, COLUMNS = 768 };
+    static float whole[ROWS][COLUMNS], span[3][256];
+    errmsg err;
+    model_config c = config_of(HYBRID);
+    weight_source *s = source_open(HYBRID, &c, &err);
+    op_part part;
+    assert_true(s->matrix(s, (weight_id){ROLE_GDN_OUT, 0}, ROWS, COLUMNS, &part, &err));
+    op_part_read(&part, (layout_span){0, ROWS, 0, COLUMNS}, *whole);
+    op_part_read(&part, (layout_span){7, 3, 512, 256}, *span);
+    for (int r = 0; r < 3; r++) assert_memory_equal(span[r], &whole[7 + r][512], sizeof *span);
+    s->close(s);
+}
+
+TEST(faults_are_named) {
+    static const struct {
+        const char *file;
+        patch change;
+        const char *reason;
+    } cases[] = {
+        {QWEN3, {"GGUF", 0, "g"}, "not a GGUF file"},
+        {QWEN3, {"GGUF", 0, "version https://git-lfs"}, "Git LFS pointer"},
+        {QWEN3, {"GGUF", 4, "\1"}, "GGUF version 1"},
+        {QWEN3, {"GGUF", 15, "\1"}, "the header is damaged"},
+        {QWEN3, {"qwen3", 0, "gemma"}, "general.architecture \"gemma\" is not supported"},
+        {QWEN3, {"qwen3.block_count", 6, "x"}, "qwen3.block_count is missing"},
+        {QWEN3, {AFTER("qwen3.block_count", 0), "\77"}, "qwen3.block_count has the unknown value type 63"},
+        {QWEN3, {AFTER("qwen3.block_count", NUMBER), "\3"}, "there is no tensor blk.2.attn_norm.weight"},
+        {QWEN3, {AFTER("qwen3.block_count", NUMBER), "\1"}, "tensor blk.1.attn_k.weight has no place"},
+        {QWEN3,
+         {AFTER("feed_forward_length", NUMBER), "\140"},
+         "blk.0.ffn_gate.weight does not have the 96 rows of 32"},
+        {QWEN3, {AFTER("value_length", NUMBER), "\40"}, "qwen3.attention.value_length 32 is not supported"},
+        {QWEN3, {"yarn", 0, "long"}, "qwen3.rope.scaling.type \"long\""},
+        {QWEN3, {"gpt2", 0, "bert"}, "tokenizer.ggml.model \"bert\""},
+        {QWEN3, {"qwen35", 0, "tekken"}, "tokenizer.ggml.pre \"tekken\" is not supported"},
+        {QWEN3, {"<think>", 1, "\377"}, "a token or a merge is not UTF-8"},
+        {QWEN3, {AFTER("eos_token_id", NUMBER + 1), "\77"}, "tokenizer.ggml.eos_token_id must be"},
+        {QWEN3, {"blk.1.attn_q.weight", 4, "0"}, "tensor blk.0.attn_q.weight appears twice"},
+        {QWEN3, {AFTER("blk.0.attn_q.weight", MATRIX_TYPE), "\13"}, "blk.0.attn_q.weight: type Q3_K is not supported"},
+        {QWEN3, {AFTER("blk.0.attn_q.weight", MATRIX_TYPE), "\177"}, "blk.0.attn_q.weight: type 127 is not"},
+        {QWEN3, {AFTER("blk.0.attn_q.weight", MATRIX_TYPE), "\14"}, "its rows are not whole Q4_K blocks"},
+        {QWEN3, {AFTER("blk.0.attn_q.weight", MATRIX_TYPE), "\2"}, "overlaps another or leaves a gap"},
+        {HYBRID, {AFTER("nextn_predict_layers", NUMBER), "\4"}, "qwen35.nextn_predict_layers must be"},
+        {HYBRID, {AFTER("ssm.time_step_rank", NUMBER), "\5"}, "qwen35.ssm.inner_size 768 is not a multiple"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_refused(write_patched(*state, "m.gguf", cases[i].file, cases[i].change), cases[i].reason);
+}
+
+TEST(a_split_set_needs_every_part_under_its_own_name) {
+    errmsg err;
+    assert_true(loads(LLAMA(2), &err));
+    patch none = {"GGUF", 0, "G"};
+    assert_refused(write_patched(*state, "m.gguf", LLAMA(1), none), "its name must end in -00001-of-00002.gguf");
+    assert_refused(write_patched(*state, LLAMA_PART(1), LLAMA(1), none), LLAMA_PART(2) ": No such file");
+    assert_refused(write_patched(*state, LLAMA_PART(2), LLAMA(1), none), LLAMA_PART(2) ": it is part 1 of 2");
+}
+
+TEST(a_file_cut_anywhere_says_so) {
+    buf file = contents(QWEN3);
+    for (size_t n = 0; n < file.len; n += 1 + n / 50) {
+        scratch_write(*state, "m.gguf", file.data, n);
+        assert_refused(scratch_path(*state, "m.gguf"), "cut short");
+    }
+    buf_free(&file);
+}
+
+/* Most of a header is tokens, so half of the changes go to just after a dot, where its other parts are. */
+static void mutate(char *header, size_t n_bytes, uint64_t *seed) {
+    static const unsigned char edges[] = {0, 1, 2, 8, 9, 12, 16, 32, 0x7f, 0x80, 0xff};
+    size_t at = rng_below(seed, n_bytes);
+    while (rng_below(seed, 400) && !(header[at] == '.' && header[at + 2] >= 'a')) at = rng_below(seed, n_bytes);
+    at += rng_below(seed, 48);
+    header[at] = (char)(rng_below(seed, 2) ? edges[rng_below(seed, COUNT_OF(edges))] : rng_next(seed));
+}
+
+TEST(random_damage_fails_cleanly) {
+    static const char *const originals[] = {QWEN3, QWEN3, LLAMA(1), LLAMA(1), LLAMA(1), HYBRID};
+    static const char *const names[] = {"m.gguf", "m.gguf", LLAMA_PART(1), LLAMA_PART(1), LLAMA_PART(1), "m.gguf"};
+    write_patched(*state, LLAMA_PART(2), LLAMA(2), (patch){"GGUF", 0, "G"});
+    long n_loaded = 0;
+    for (long i = 0; i < n_mutations; i++) {
+        uint64_t seed = i;
+        size_t which = rng_below(&seed, COUNT_OF(originals));
+        buf file = contents(originals[which]);
+        for (uint32_t n = 1 + rng_below(&seed, 2); n; n--) mutate(file.data, 36 * KIB, &seed);
+        scratch_write(*state, names[which], file.data, file.len);
+        buf_free(&file);
+        errmsg err = {""};
+        bool loaded = loads(scratch_path(*state, names[which]), &err);
+        if (loaded) tokenizer_free(tokenizer_of(scratch_path(*state, names[which]), &err));
+        if (!loaded && !*err.text) fail_msg("mutation %ld fails without a message", i);
+        n_loaded += loaded;
+    }
+    assert_in_range(n_loaded, 1, n_mutations - 1);
+}
+
+int main(int argc, char **argv) {
+    log_setup("test", LOG_LEVEL_ERROR);
+    if (argc > 1) n_mutations = strtol(argv[1], NULL, 10);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_config_comes_from_the_metadata),
+        cmocka_unit_test(the_tokenizer_is_the_original),
+        cmocka_unit_test(the_mtp_block_is_found),
+        cmocka_unit_test(a_span_unpacks_as_it_does_within_the_whole),
+        SCRATCH_TEST(faults_are_named),
+        SCRATCH_TEST(a_split_set_needs_every_part_under_its_own_name),
+        SCRATCH_TEST(a_file_cut_anywhere_says_so),
+        SCRATCH_TEST(random_damage_fails_cleanly),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

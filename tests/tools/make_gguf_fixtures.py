@@ -1,0 +1,260 @@
+"""Makes the tiny GGUF models in tests/fixtures, and their references. llama.cpp's programs must be on the PATH.
+
+The `gguf` package writes each container, llama.cpp must then generate from it what transformers generates from the
+same weights, and llama-quantize quantises it. The reference is transformers in FP32, on the weights as the `gguf`
+package dequantises them. make_fixtures.py describes its contents.
+"""
+
+import json
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import make_fixtures
+import tiny_models
+import torch
+import transformers
+from safetensors.torch import save_file
+from tiny_models import Json, Weights
+
+TOKENIZER = make_fixtures.FIXTURES / "tiny-hybrid"
+VOCABULARY = {"vocab_size": tiny_models.HYBRID_TEXT["vocab_size"], "eos_token_id": tiny_models.END_OF_TURN}
+
+
+@dataclass
+class Recipe:
+    architecture: gguf.MODEL_ARCH
+    config: Json
+    seed: int
+    types: dict[str, str]  # For llama-quantize, by a part of the tensor's name. It chooses the rest as for Q4_K_M.
+    split: bool = False
+
+
+RECIPES = {
+    "tiny-gguf-hybrid": Recipe(
+        gguf.MODEL_ARCH.QWEN35,
+        tiny_models.HYBRID_TEXT
+        | VOCABULARY
+        | {
+            "architectures": ["Qwen3_5ForCausalLM"],
+            "hidden_size": 256,
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "num_attention_heads": 4,
+        },
+        seed=1,
+        types={
+            "blk.0.attn_qkv": "iq4_xs",
+            "blk.0.attn_gate": "q4_0",
+            "blk.0.ssm_out": "q5_k",
+            "blk.0.ssm_alpha": "f16",
+            "blk.0.ssm_beta": "bf16",
+            "blk.0.ffn_gate": "iq4_nl",
+            "blk.1.attn_k": "q8_0",
+            "blk.1.attn_v": "q5_0",
+            "blk.2.attn_qkv": "q4_k",
+            "blk.2.ssm_beta": "q8_0",
+            "eh_proj": "q8_0",
+        },
+    ),
+    "tiny-gguf-qwen3": Recipe(
+        gguf.MODEL_ARCH.QWEN3,
+        tiny_models.QWEN3
+        | VOCABULARY
+        | {
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "head_dim": 64,
+            "max_position_embeddings": 256,
+            "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256},
+        },
+        seed=1,
+        types={},
+    ),
+    "tiny-gguf-llama": Recipe(
+        gguf.MODEL_ARCH.LLAMA,
+        tiny_models.LLAMA | VOCABULARY | {"intermediate_size": 64, "num_key_value_heads": 1},
+        seed=1,
+        types={"blk.0.attn_q": "f16", "blk.0.attn_k": "q8_0", "blk.1.attn_q": "q4_0", "blk.1.attn_k": "bf16"},
+        split=True,
+    ),
+}
+
+
+def run(*command: object) -> bytes:
+    done = subprocess.run([str(word) for word in command], capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout
+
+
+def is_hybrid(config: Json) -> bool:
+    return "linear_num_key_heads" in config
+
+
+def mtp_weights(config: Json) -> Weights:
+    """GGUF stores the head as one more layer."""
+    hidden, n = config["hidden_size"], config["num_hidden_layers"]
+    layer = tiny_models.random_weights(config | {"layer_types": ["full_attention"]}, "", seed=0)
+    weights = {
+        name.replace("layers.0.", f"model.layers.{n}."): value for name, value in layer.items() if "layers.0." in name
+    }
+    weights[f"blk.{n}.nextn.eh_proj.weight"] = tiny_models.matrix(hidden, 2 * hidden)
+    norms = "enorm", "hnorm", "shared_head_norm"
+    return weights | {f"blk.{n}.nextn.{name}.weight": tiny_models.norm(hidden, 0) for name in norms}
+
+
+def stored_order(name: str, size: torch.Size, config: Json) -> tuple[int, torch.Tensor]:
+    """An axis, and for each place along it in the GGUF tensor, the place in the safetensors one."""
+    axis = 1 if "out_proj" in name else 0
+    order = torch.arange(size[axis])
+    if config["model_type"] == "llama" and ("q_proj" in name or "k_proj" in name):
+        order = order.view(-1, 2, config["head_dim"] // 2).transpose(1, 2).flatten()
+    if "linear_attn" in name and "norm" not in name:
+        k_heads, v_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+        start = 2 * k_heads * config["linear_key_head_dim"] if "qkv" in name or "conv1d" in name else 0
+        order[start:] = order[start:].view(k_heads, v_heads // k_heads, -1).transpose(0, 1).flatten().clone()
+    return axis, order
+
+
+def stored_value(name: str, value: torch.Tensor, config: Json) -> torch.Tensor:
+    value = value.index_select(*stored_order(name, value.shape, config)).squeeze()
+    if name.endswith("A_log"):
+        return -value.exp()
+    return value + 1 if is_hybrid(config) and name.endswith("norm.weight") and "linear_attn" not in name else value
+
+
+def stored_name(name: str, recipe: Recipe) -> str:
+    if name.startswith("blk."):
+        return name
+    names = gguf.get_tensor_name_map(recipe.architecture, recipe.config["num_hidden_layers"] + 1)
+    stored = names.get_name(name.replace("dt_bias", "dt_proj.bias"), try_suffixes=(".weight", ".bias"))
+    assert stored, name
+    return stored
+
+
+def write_shape(writer: gguf.GGUFWriter, config: Json) -> None:
+    rope = config.get("rope_parameters") or config["rope_scaling"] | {"rope_theta": config["rope_theta"]}
+    writer.add_block_count(config["num_hidden_layers"] + is_hybrid(config))
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_dimension_count(int(config["head_dim"] * rope.get("partial_rotary_factor", 1)))
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if is_hybrid(config):
+        writer.add_nextn_predict_layers(1)
+        writer.add_full_attention_interval(config["layer_types"].index("full_attention") + 1)
+        writer.add_rope_dimension_sections([*rope["mrope_section"], 0])
+        writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
+        writer.add_ssm_state_size(config["linear_key_head_dim"])
+        writer.add_ssm_group_count(config["linear_num_key_heads"])
+        writer.add_ssm_time_step_rank(config["linear_num_value_heads"])
+        writer.add_ssm_inner_size(config["linear_num_value_heads"] * config["linear_value_head_dim"])
+        writer.add_sampling_top_k(20)
+        writer.add_sampling_top_p(0.95)
+        writer.add_sampling_temp(0.7)
+
+
+def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, n_vocab: int) -> None:
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    tokens = [(f"[PAD{i}]", gguf.TokenType.UNUSED) for i in range(n_vocab)]
+    for text, i in tokenizer["model"]["vocab"].items():
+        tokens[i] = text, gguf.TokenType.NORMAL
+    for added in tokenizer["added_tokens"]:
+        tokens[added["id"]] = added["content"], gguf.TokenType["CONTROL" if added["special"] else "USER_DEFINED"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen35")
+    writer.add_token_list([text for text, _ in tokens])
+    writer.add_token_types([kind for _, kind in tokens])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def write_gguf(path: Path, recipe: Recipe, weights: Weights, inv_freq: torch.Tensor) -> None:
+    config = recipe.config
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[recipe.architecture])
+    write_shape(writer, config)
+    write_tokenizer(writer, path.parent, config["vocab_size"])
+    if config["model_type"] == "llama":
+        plain = 1 / config["rope_theta"] ** torch.linspace(0, 1, len(inv_freq) + 1)[:-1]
+        writer.add_tensor("rope_freqs.weight", (plain / inv_freq).numpy())
+    for name, value in (weights | (mtp_weights(config) if is_hybrid(config) else {})).items():
+        writer.add_tensor(stored_name(name, recipe), stored_value(name, value, config).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def check_with_llama_cpp(path: Path, model: make_fixtures.Model) -> None:
+    """Otherwise this script and Ballast could share a mistake about the format."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent)
+    text, n = " ".join(message["content"] for message in make_fixtures.TINY_CHAT), 12
+    prompt = tokenizer.encode(text)
+    expected = tokenizer.decode(prompt + make_fixtures.decode_greedily(model, prompt)[:n])
+    assert run("llama-simple", "-m", path, "-n", n, text).decode(errors="replace") == expected + "\n"
+
+
+def quantise(source: Path, target: Path, types: dict[str, str]) -> None:
+    choices = [word for name, kind in types.items() for word in ("--tensor-type", f"{name}={kind}")]
+    run("llama-quantize", *choices, source, target, "Q4_K_M")
+
+
+def dequantised(path: Path, recipe: Recipe, weights: Weights) -> Weights:
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    print(*sorted({tensor.tensor_type.name for tensor in stored.values()}))
+    result = {}
+    for name, value in weights.items():
+        tensor = stored[stored_name(name, recipe)]
+        if tensor.tensor_type != gguf.GGMLQuantizationType.F32:
+            axis, order = stored_order(name, value.shape, recipe.config)
+            result[name] = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)).index_select(
+                axis, order.argsort()
+            )
+    return weights | result
+
+
+def load_model(folder: Path, weights: Weights) -> make_fixtures.Model:
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return make_fixtures.load(folder)
+
+
+def make(folder: Path, recipe: Recipe, scratch: Path) -> None:
+    for name in "tokenizer.json", "tokenizer_config.json", "chat_template.jinja":
+        shutil.copy(TOKENIZER / name, scratch)
+    tiny_models.write_json(scratch / "config.json", recipe.config)
+    weights = tiny_models.random_weights(recipe.config, "model.", recipe.seed)
+    model = load_model(scratch, weights)
+    exact, quantised = scratch / "exact.gguf", scratch / "model.gguf"
+    write_gguf(exact, recipe, weights, model.model.rotary_emb.inv_freq)
+    check_with_llama_cpp(exact, model)
+    quantise(exact, quantised, recipe.types)
+
+    model = load_model(scratch, dequantised(quantised, recipe, weights))
+    prompt = make_fixtures.prompt_for(scratch, model, make_fixtures.TINY_CHAT)
+    make_fixtures.save(folder / "reference.safetensors", make_fixtures.reference(model, prompt, 10), {})
+    if recipe.split:
+        run("llama-gguf-split", "--split-max-tensors", 12, quantised, folder / "model")
+    else:
+        shutil.copy(quantised, folder)
+
+
+def main() -> None:
+    for name, recipe in RECIPES.items():
+        with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
+            make(make_fixtures.FIXTURES / name, recipe, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
