@@ -15,7 +15,8 @@ constexpr int SM_WARPS = 8; /* Of `attend`, whose registers at head_dim 256 leav
 constexpr int SM_THREADS = SM_WARPS * WARP;
 constexpr int MAX_SMS = 192; /* Bounds the scratch for totals. */
 constexpr int MERGE_THREADS = 128;
-constexpr size_t MAX_SLOT_BYTES = 256 * MIB;
+/* At 128k positions of 24 heads of 256, these hold 42 and 84 rows. A sequence that finds no room is not spread. */
+constexpr size_t MAX_SLOT_BYTES = 256 * MIB, MAX_DRAFT_SLOT_BYTES = 512 * MIB;
 
 struct attention_args {
     op_attention_shape shape;
@@ -76,11 +77,12 @@ __device__ __forceinline__ void turn(float8 &x, const store_memory *memory, cons
 /* q = rope(norm(q)) in place; rope(norm(k)) and v go to the row's page. Each is rounded to BF16 once.
  *
  * Block (1 + row, y) takes a run of the row's q, k and v heads, and a thread takes 8 elements. Their squares are added
- * first to last, and then across the head's lanes by group_sum. Block (0, 0) makes the plan meanwhile. */
+ * first to last, and then across the head's lanes by group_sum. Block (0, 0) makes the plan meanwhile.
+ * For `store_kv` there are no query heads and no plan. */
 __global__ void __launch_bounds__(STORE_THREADS) store_and_plan(const __grid_constant__ attention_args a) {
     store_memory *memory = shared_memory<store_memory>();
     if (blockIdx.x == 0) {
-        if (blockIdx.y == 0) make_plan(a.plan, a.batch, &memory->tally);
+        if (blockIdx.y == 0 && a.plan.counts) make_plan(a.plan, a.batch, &memory->tally);
         return;
     }
     int row = blockIdx.x - 1, dim = a.shape.head_dim, half = a.shape.rope_dim / 2;
@@ -361,7 +363,8 @@ scratch_layout lay_out_scratch(const op_shape *shape) {
     size_t slot_bytes = sizeof(float) * heads->head_dim;
     size_t most_slots = (size_t)shape->max_rows * heads->n_heads * count_splits(shape->max_positions);
     scratch_layout layout = {};
-    layout.n_slots = (int)MIN(most_slots, MAX_SLOT_BYTES / (slot_bytes + sizeof(softmax_sums)));
+    size_t most_bytes = shape->max_draft_rows ? MAX_DRAFT_SLOT_BYTES : MAX_SLOT_BYTES;
+    layout.n_slots = (int)MIN(most_slots, most_bytes / (slot_bytes + sizeof(softmax_sums)));
     auto take = [&layout](size_t n_bytes) {
         size_t start = layout.end;
         layout.end += ROUND_UP(n_bytes, 256);
@@ -401,6 +404,28 @@ attend_config configure_attend(int dim, int max_queries) {
     return {two_blocks ? SM_WARPS / 2 : SM_WARPS, n_bytes, true};
 }
 
+/* What store_and_plan needs, but for the plan. */
+attention_args store_args(const op_shape *shape, op_attention_shape heads, op_act *qkv, const op_attention_layer *layer,
+                          const op_batch *batch) {
+    attention_args a = {};
+    a.shape = heads;
+    a.layer = *layer;
+    a.batch = *batch;
+    a.eps = shape->eps;
+    a.width = op_attention_width(&heads);
+    a.query_stride = heads.gated ? 2 * heads.head_dim : heads.head_dim;
+    a.page_bytes = shape->page_bytes;
+    a.layer_offset = layer->index * op_kv_layer_bytes(shape);
+    a.qkv = static_cast<bf16 *>(qkv);
+    return a;
+}
+
+void launch_store(cudaStream_t stream, const attention_args &a) {
+    int row_threads = (a.shape.n_heads + 2 * a.shape.n_kv_heads) * a.shape.head_dim / 8;
+    launch(store_and_plan, dim3(1 + a.batch.n_rows, DIV_UP(row_threads, STORE_THREADS)), STORE_THREADS,
+           sizeof(store_memory), stream, a);
+}
+
 } // namespace
 
 size_t cuda_attention_scratch_bytes(const op_shape *shape) { return lay_out_scratch(shape).end; }
@@ -413,6 +438,13 @@ bool cuda_attention_prepare(const op_shape *shape, errmsg *err) {
     return allow_shared(attend_for(dim), MAX(shared_limit(), attend_base_bytes(dim)), err);
 }
 
+void cuda_store_kv(cudaStream_t stream, const op_shape *shape, op_act *kv, const op_attention_layer *layer,
+                   const op_batch *batch) {
+    op_attention_shape heads = shape->attention;
+    heads.n_heads = 0;
+    launch_store(stream, store_args(shape, heads, kv, layer, batch));
+}
+
 void cuda_attention(cudaStream_t stream, void *scratch, const op_shape *shape, int n_sms, op_act *y, op_act *qkv,
                     const op_attention_layer *layer, const op_batch *batch) {
     const op_attention_shape *heads = &shape->attention;
@@ -421,10 +453,7 @@ void cuda_attention(cudaStream_t stream, void *scratch, const op_shape *shape, i
     scratch_layout layout = lay_out_scratch(shape);
     char *base = static_cast<char *>(scratch);
 
-    attention_args a = {};
-    a.shape = *heads;
-    a.layer = *layer;
-    a.batch = *batch;
+    attention_args a = store_args(shape, *heads, qkv, layer, batch);
     a.plan.n_kv_heads = heads->n_kv_heads;
     a.plan.group = group;
     a.plan.tile_queries = config.n_warps * WARP_QUERIES;
@@ -433,22 +462,14 @@ void cuda_attention(cudaStream_t stream, void *scratch, const op_shape *shape, i
     a.plan.counts = reinterpret_cast<plan_counts *>(base + layout.counts);
     a.plan.seqs = reinterpret_cast<seq_plan *>(base + layout.seqs);
     a.plan.spread_rows = reinterpret_cast<spread_row *>(base + layout.spread_rows);
-    a.eps = shape->eps;
     a.score_scale = (float)(M_LOG2E / sqrt((double)dim));
-    a.width = op_attention_width(heads);
-    a.query_stride = heads->gated ? 2 * dim : dim;
-    a.page_bytes = shape->page_bytes;
-    a.layer_offset = layer->index * op_kv_layer_bytes(shape);
     a.y = static_cast<bf16 *>(y);
-    a.qkv = static_cast<bf16 *>(qkv);
     a.slot_values = reinterpret_cast<float *>(base + layout.slot_values);
     a.slot_sums = reinterpret_cast<softmax_sums *>(base + layout.slot_sums);
     a.totals = config.shared_totals ? nullptr : reinterpret_cast<float4 *>(base + layout.totals);
 
-    int row_threads = (heads->n_heads + 2 * heads->n_kv_heads) * dim / 8;
     size_t merge_blocks = DIV_UP((size_t)batch->n_rows * heads->n_heads * dim, MERGE_THREADS);
-    launch(store_and_plan, dim3(1 + batch->n_rows, DIV_UP(row_threads, STORE_THREADS)), STORE_THREADS,
-           sizeof(store_memory), stream, a);
+    launch_store(stream, a);
     launch(attend_for(dim), a.plan.n_blocks, config.n_warps * WARP, config.shared_bytes, stream, a);
     launch(merge, MIN(merge_blocks, (size_t)4 * n_sms), MERGE_THREADS, 0, stream, a);
 }

@@ -21,6 +21,10 @@ bool cuda_attention_prepare(const op_shape *shape, errmsg *err);
 void cuda_attention(cudaStream_t stream, void *scratch, const op_shape *shape, int n_sms, op_act *y, op_act *qkv,
                     const op_attention_layer *layer, const op_batch *batch);
 
+/* The first of cuda_attention's kernels alone, so the pages get the same bits. */
+void cuda_store_kv(cudaStream_t stream, const op_shape *shape, op_act *kv, const op_attention_layer *layer,
+                   const op_batch *batch);
+
 #ifdef __cplusplus
 }
 #endif

@@ -3,6 +3,7 @@
 #include "common/util.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/device.h"
+#include "kernels/cuda/drafting.h"
 #include "kernels/cuda/gdn.h"
 #include "kernels/cuda/gemm.h"
 #include "kernels/cuda/rows.h"
@@ -174,6 +175,33 @@ static void sample(op_device *dev, const float *logits, const op_batch *batch) {
     check_launch(d, "launching sample");
 }
 
+static void accept(op_device *dev, const op_batch *batch, const op_chain *chain) {
+    cuda_device *d = cuda_of(dev);
+    if (batch->n_seqs) cuda_accept(d->stream, d->shape.n_vocab, batch, chain);
+    check_launch(d, "launching accept");
+}
+
+static void draft_next(op_device *dev, const op_batch *batch, const op_chain *chain) {
+    cuda_device *d = cuda_of(dev);
+    if (batch->n_seqs) cuda_draft_next(d->stream, batch, chain);
+    check_launch(d, "launching draft_next");
+}
+
+static void draft_stem(op_device *dev, op_act *y, float *residual, const op_matrix *table, const uint32_t *tokens,
+                       const float *token_norm, const op_act *hidden, const float *hidden_norm, int n_rows) {
+    cuda_device *d = cuda_of(dev);
+    const matrix *m = (const matrix *)table;
+    if (n_rows)
+        cuda_draft_stem(d->stream, &d->shape, y, residual, m->w, tokens, token_norm, hidden, hidden_norm, n_rows);
+    check_launch(d, "launching draft_stem");
+}
+
+static void store_kv(op_device *dev, op_act *kv, const op_attention_layer *layer, const op_batch *batch) {
+    cuda_device *d = cuda_of(dev);
+    if (batch->n_rows) cuda_store_kv(d->stream, &d->shape, kv, layer, batch);
+    check_launch(d, "launching store_kv");
+}
+
 __attribute__((visibility("default"))) const op_backend *op_backend_cuda(void) {
     static const op_backend backend = {
         .open = open_device,
@@ -197,6 +225,10 @@ __attribute__((visibility("default"))) const op_backend *op_backend_cuda(void) {
         .gdn = gdn,
         .gather = gather,
         .sample = sample,
+        .accept = accept,
+        .draft_next = draft_next,
+        .draft_stem = draft_stem,
+        .store_kv = store_kv,
     };
     return &backend;
 }

@@ -3,6 +3,8 @@
  *
  * y is the working space for a head's values: it holds v, then o, then the result, each rounded to BF16.
  *
+ * Rows that a sequence replays from the log are numbered -n_replay to -1, and run through the same code as its others.
+ *
  * A warp owns 16 columns of one head's S. Lane 4 g + t holds columns 4 t to 4 t + 3 of the rows 32 i + 4 g + e, for
  * e < 4, and memory holds S just as the lanes do: float4 [warp][4 i + e][lane]. */
 #include "kernels/cuda/launch.cuh"
@@ -33,13 +35,16 @@ struct gdn_args {
     int width, channels, key_channels; /* Of a row of x; of q, k and v; of q and k. */
     int head_floats, page_heads;       /* One head's S is the unit in which a state is cut into pages. */
     int layer_first_head;
-    int block_rows;    /* Of `precompute`. */
-    int block_columns; /* Of `recur`, which divides each sequence into these two kinds of task. */
+    int block_rows, row_blocks; /* Of `precompute`: the rows in a block, and the blocks that the batch's rows fill. */
+    int replay_blocks;          /* Those that follow for each sequence. */
+    int block_columns;          /* Of `recur`, which divides each sequence into these two kinds of task. */
     int state_tasks, history_tasks;
     bf16 *y;
     const bf16 *x;
-    float *keys;      /* [n_rows][k_heads][q, k][k_dim] */
-    gdn_gates *gates; /* [n_rows][v_heads] */
+    /* A slot is a row of the batch, or n_rows plus a row of the log. */
+    float *keys;         /* [slots][k_heads][q, k][k_dim] */
+    gdn_gates *gates;    /* [slots][v_heads] */
+    bf16 *replay_values; /* What y is to the batch's rows, for the log's. */
 };
 
 /* The convolution's history follows the heads, in units of their size. */
@@ -54,31 +59,55 @@ __device__ __forceinline__ float *state_history(const gdn_args &a, int state, in
     return state_head(a, state, a.shape.v_heads + at / a.head_floats) + at % a.head_floats;
 }
 
-/* Eight channels of the convolution's input at row i of a sequence's step; a negative i reaches into its state. */
-__device__ __forceinline__ float8 conv_input(const gdn_args &a, int first_row, int state, int i, int channel) {
-    if (i >= 0) return load8(a.x + (size_t)(first_row + i) * a.width + channel);
-    return state == OP_NONE ? float8{} : load8(state_history(a, state, HISTORY + i, channel));
+__device__ __forceinline__ bf16 *log_row(const gdn_args &a, int row) {
+    return static_cast<bf16 *>(a.layer.log) + (size_t)row * a.width;
+}
+
+__device__ __forceinline__ const bf16 *slot_input(const gdn_args &a, int slot) {
+    return slot < a.batch.n_rows ? a.x + (size_t)slot * a.width : log_row(a, slot - a.batch.n_rows);
 }
 
 __device__ __forceinline__ bf16 *values_at(const gdn_args &a, int row, int column) {
     return a.y + (size_t)row * a.shape.v_heads * a.shape.v_dim + column;
 }
 
+__device__ __forceinline__ bf16 *slot_values(const gdn_args &a, int slot, int column) {
+    if (slot < a.batch.n_rows) return values_at(a, slot, column);
+    return a.replay_values + (size_t)(slot - a.batch.n_rows) * a.shape.v_heads * a.shape.v_dim + column;
+}
+
+/* Where a sequence's inputs lie. */
+struct seq_rows {
+    int first_row, n_replay, replay_end, state;
+
+    __device__ __forceinline__ seq_rows(const gdn_args &a, const op_seq &seq)
+        : first_row(seq.first_row), n_replay(seq.n_replay), replay_end(a.batch.n_rows + seq.log_in + seq.n_replay),
+          state(seq.state) {}
+
+    __device__ __forceinline__ int slot(int row) const { return (row < 0 ? replay_end : first_row) + row; }
+};
+
+/* Eight channels of the convolution's input at a sequence's row. Those before the replayed ones are in its state. */
+__device__ __forceinline__ float8 conv_input(const gdn_args &a, const seq_rows &rows, int row, int channel) {
+    if (row >= -rows.n_replay) return load8(slot_input(a, rows.slot(row)) + channel);
+    if (rows.state == OP_NONE) return {};
+    return load8(state_history(a, rows.state, HISTORY + row + rows.n_replay, channel));
+}
+
 /* ---- Before the recurrence ---- */
 
-__device__ __forceinline__ gdn_gates gates_of(const gdn_args &a, int row, int head) {
-    const bf16 *b = a.x + (size_t)row * a.width + a.channels + a.shape.v_heads * a.shape.v_dim + head;
+__device__ __forceinline__ gdn_gates gates_of(const gdn_args &a, int slot, int head) {
+    const bf16 *b = slot_input(a, slot) + a.channels + a.shape.v_heads * a.shape.v_dim + head;
     float time = bf16_to_float(b[a.shape.v_heads]) + a.layer.dt_bias[head];
     float softplus = fmaxf(time, 0) + log1pf(expf(-fabsf(time)));
     return {expf(a.layer.decay[head] * softplus), sigmoid(bf16_to_float(*b))};
 }
 
-__device__ __forceinline__ float8 convolve(const gdn_args &a, const op_seq &seq, int row, int channel,
+__device__ __forceinline__ float8 convolve(const gdn_args &a, const seq_rows &rows, int row, int channel,
                                            const float8 (&weights)[OP_CONV_TAPS]) {
     float8 inputs[OP_CONV_TAPS], u = {};
 #pragma unroll
-    for (int tap = 0; tap < OP_CONV_TAPS; tap++)
-        inputs[tap] = conv_input(a, seq.first_row, seq.state, row - seq.first_row - HISTORY + tap, channel);
+    for (int tap = 0; tap < OP_CONV_TAPS; tap++) inputs[tap] = conv_input(a, rows, row - HISTORY + tap, channel);
 #pragma unroll
     for (int i = 0; i < 8; i++) {
 #pragma unroll
@@ -88,38 +117,70 @@ __device__ __forceinline__ float8 convolve(const gdn_args &a, const op_seq &seq,
     return u;
 }
 
-/* u = silu(conv(x));  q = u / |u| / sqrt(k_dim) and k = u / |u| by head, in FP32;  v = u;
- * alpha = exp(decay * softplus(a + dt_bias));  beta = sigmoid(b). It writes no state, which many threads read.
- *
- * A thread takes 8 channels of block_rows rows. Taps are added oldest first. Squares are added first to last, and then
- * across the head's lanes by group_sum. The blocks with the last blockIdx.y make the gates. */
-__global__ void __launch_bounds__(ROW_THREADS) precompute(const __grid_constant__ gdn_args a) {
-    int first_row = blockIdx.x * a.block_rows, end_row = min(first_row + a.block_rows, a.batch.n_rows);
-    if (blockIdx.y == gridDim.y - 1) {
-        for (int i = first_row * a.shape.v_heads + threadIdx.x; i < end_row * a.shape.v_heads; i += ROW_THREADS)
-            a.gates[i] = gates_of(a, i / a.shape.v_heads, i % a.shape.v_heads);
+/* Calls visit(seq, row) for each of this block's rows: a run of the batch's, or a share of one sequence's replay. */
+template <typename Visit> __device__ __forceinline__ void visit_rows(const gdn_args &a, Visit visit) {
+    int past_batch = (int)blockIdx.x - a.row_blocks;
+    if (past_batch >= 0) {
+        const op_seq &seq = a.batch.seqs[past_batch / a.replay_blocks];
+        if (!seq.n_rows) return;
+        for (int row = past_batch % a.replay_blocks - seq.n_replay; row < 0; row += a.replay_blocks) visit(seq, row);
         return;
     }
+    int first = blockIdx.x * a.block_rows, end = min(first + a.block_rows, a.batch.n_rows);
+    for (int row = first; row < end; row++)
+        if (int s = a.batch.row_seq[row]; s != OP_NONE) visit(a.batch.seqs[s], row - a.batch.seqs[s].first_row);
+}
+
+/* The blocks of all blockIdx.y share the row. */
+__device__ __forceinline__ void log_if_draft(const gdn_args &a, const op_seq &seq, int row) {
+    int draft = row - (seq.n_rows - seq.n_drafts);
+    if (draft < 0) return;
+    const uint4 *from = reinterpret_cast<const uint4 *>(slot_input(a, seq.first_row + row));
+    uint4 *to = reinterpret_cast<uint4 *>(log_row(a, seq.log_out + draft));
+    for (int i = blockIdx.y * ROW_THREADS + threadIdx.x; i < a.width / 8; i += gridDim.y * ROW_THREADS) to[i] = from[i];
+}
+
+__device__ __forceinline__ void make_gates(const gdn_args &a, int slot) {
+    for (int head = threadIdx.x; head < a.shape.v_heads; head += ROW_THREADS)
+        a.gates[(size_t)slot * a.shape.v_heads + head] = gates_of(a, slot, head);
+}
+
+__device__ __forceinline__ void make_channels(const gdn_args &a, const seq_rows &rows, int row,
+                                              const float8 (&weights)[OP_CONV_TAPS]) {
     int wanted = 8 * (blockIdx.y * ROW_THREADS + threadIdx.x), channel = min(wanted, a.channels - 8);
-    int dim = a.shape.k_dim, head = channel / dim % a.shape.k_heads;
+    if (wanted - 8 * (int)(threadIdx.x % WARP) >= a.channels) return; /* The whole warp is past the end. */
+    int dim = a.shape.k_dim, head = channel / dim % a.shape.k_heads, slot = rows.slot(row);
     bool is_query = channel < a.key_channels / 2;
-    float *keys = a.keys + (2 * head + !is_query) * dim + channel % dim;
+    float8 u = convolve(a, rows, row, channel, weights);
+    float scale = rsqrtf(group_sum(sum_of_squares(u), dim / 8) + L2_EPS) * (is_query ? a.query_scale : 1.0f);
+    if (channel < a.key_channels) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) u.v[i] *= scale;
+        store8(a.keys + (size_t)slot * a.key_channels + (2 * head + !is_query) * dim + channel % dim, u);
+    } else if (channel == wanted) {
+        store8(slot_values(a, slot, channel - a.key_channels), u);
+    }
+}
+
+/* u = silu(conv(x));  q = u / |u| / sqrt(k_dim) and k = u / |u| by head, in FP32;  v = u;
+ * alpha = exp(decay * softplus(a + dt_bias));  beta = sigmoid(b). It logs the drafts, but writes no state, which many
+ * threads read.
+ *
+ * A thread takes 8 channels of its block's rows. Taps are added oldest first. Squares are added first to last, and then
+ * across the head's lanes by group_sum. The blocks with the last blockIdx.y make the gates. */
+__global__ void __launch_bounds__(ROW_THREADS) precompute(const __grid_constant__ gdn_args a) {
+    int channel = min(8 * (int)(blockIdx.y * ROW_THREADS + threadIdx.x), a.channels - 8);
     float8 weights[OP_CONV_TAPS];
 #pragma unroll
     for (int tap = 0; tap < OP_CONV_TAPS; tap++) weights[tap] = load8(a.layer.conv + tap * a.channels + channel);
-
-    for (int row = first_row; row < end_row; row++) {
-        if (a.batch.row_seq[row] == OP_NONE) continue;
-        float8 u = convolve(a, a.batch.seqs[a.batch.row_seq[row]], row, channel, weights);
-        float scale = rsqrtf(group_sum(sum_of_squares(u), dim / 8) + L2_EPS) * (is_query ? a.query_scale : 1.0f);
-        if (channel < a.key_channels) {
-#pragma unroll
-            for (int i = 0; i < 8; i++) u.v[i] *= scale;
-            store8(keys + (size_t)row * a.key_channels, u);
-        } else if (channel == wanted) {
-            store8(values_at(a, row, channel - a.key_channels), u);
-        }
-    }
+    visit_rows(a, [&](const op_seq &seq, int row) {
+        const seq_rows rows(a, seq);
+        if (blockIdx.y == gridDim.y - 1)
+            make_gates(a, rows.slot(row));
+        else
+            make_channels(a, rows, row, weights);
+        log_if_draft(a, seq, row);
+    });
 }
 
 /* ---- After it ---- */
@@ -204,12 +265,10 @@ template <int KeyDim> struct lane_state {
         for (int i = 0; i < 4 * ROWS; i++) sums[i % 4] = fmaf(s[i / 4][i % 4], x[i / 4], i < 4 ? 0 : sums[i % 4]);
     }
 
-    /* Returns the o of column lane / 8 among the lane's four.
-     * Only S' k, delta and one multiply-add lie between one row and the next: the decay and the output do not. */
-    __device__ __forceinline__ float step(const row_inputs<KeyDim> &in, int block_column) {
-        float q[ROWS], k[ROWS], recalled[4], delta[4], o[4];
+    /* Only S' k, delta and one multiply-add lie between one row and the next: the decay and the output do not. */
+    __device__ __forceinline__ void advance(const row_inputs<KeyDim> &in, int block_column) {
+        float k[ROWS], recalled[4], delta[4];
         load_rows(k, in.k);
-        load_rows(q, in.q);
         uint2 pairs = in.v[block_column / 4];
         float v[4] = {bf16_low(pairs.x), bf16_high(pairs.x), bf16_low(pairs.y), bf16_high(pairs.y)};
         float alpha = in.gates.alpha, beta = in.gates.beta;
@@ -219,29 +278,35 @@ template <int KeyDim> struct lane_state {
         for (int c = 0; c < 4; c++) delta[c] = beta * fmaf(-alpha, recalled[c], v[c]);
 #pragma unroll
         for (int i = 0; i < 4 * ROWS; i++) s[i / 4][i % 4] = fmaf(k[i / 4], delta[i % 4], alpha * s[i / 4][i % 4]);
+    }
+
+    /* The o of column lane / 8 among the lane's four. */
+    __device__ __forceinline__ float output(const row_inputs<KeyDim> &in) const {
+        float q[ROWS], o[4];
+        load_rows(q, in.q);
         project(o, q);
         return scatter_rows(o);
     }
 };
 
 template <int KeyDim>
-__device__ __forceinline__ void fetch_tile(const gdn_args &a, row_inputs<KeyDim> *tile, int first_row, int n_rows,
+__device__ __forceinline__ void fetch_tile(const gdn_args &a, row_inputs<KeyDim> *tile, int first_slot, int n_rows,
                                            int head, int first_column) {
     constexpr int KEY_PIECES = 2 * KeyDim / 4, VALUE_PIECES = MAX_DIM / 8;
     const float *keys = a.keys + op_key_head(&a.shape, head) * 2 * KeyDim;
     for (int i = threadIdx.x; i < n_rows * KEY_PIECES; i += blockDim.x) {
         int row = i / KEY_PIECES, piece = i % KEY_PIECES;
         ptx_cp_async(reinterpret_cast<float4 *>(&tile[row]) + piece,
-                     keys + (size_t)(first_row + row) * a.key_channels + 4 * piece);
+                     keys + (size_t)(first_slot + row) * a.key_channels + 4 * piece);
     }
     for (int i = threadIdx.x; i < n_rows * VALUE_PIECES; i += blockDim.x) {
         int row = i / VALUE_PIECES, column = 8 * (i % VALUE_PIECES);
         if (column < a.block_columns)
             ptx_cp_async(&tile[row].v[column / 4],
-                         values_at(a, first_row + row, head * a.shape.v_dim + first_column + column));
+                         slot_values(a, first_slot + row, head * a.shape.v_dim + first_column + column));
     }
     if ((int)threadIdx.x < n_rows)
-        ptx_cp_async(&tile[threadIdx.x].gates, a.gates + (size_t)(first_row + threadIdx.x) * a.shape.v_heads + head);
+        ptx_cp_async(&tile[threadIdx.x].gates, a.gates + (size_t)(first_slot + threadIdx.x) * a.shape.v_heads + head);
     ptx_cp_async_commit();
 }
 
@@ -259,6 +324,14 @@ __device__ __forceinline__ void run_columns(const gdn_args &a, const op_seq &seq
     lane_state<KeyDim> state;
     state.load(seq.state == OP_NONE ? nullptr : state.in_head(state_head(a, seq.state, head), column));
     fetch_tile(a, tiles, first_row, min(n_rows, TILE_ROWS), head, first_column);
+    if (int n_replay = seq.n_replay) {
+        static_assert(OP_MAX_DRAFTS <= TILE_ROWS, "They borrow the second tile, until the barrier below.");
+        fetch_tile(a, tiles + TILE_ROWS, a.batch.n_rows + seq.log_in, n_replay, head, first_column);
+        ptx_cp_async_wait<0>();
+        __syncthreads();
+#pragma unroll 1
+        for (int i = 0; i < n_replay; i++) state.advance(tiles[TILE_ROWS + i], block_column);
+    }
 
     for (int row = 0, save = 0, save_at = rows_at_save(seq, 0); row < n_rows;) {
         if (row % TILE_ROWS == 0) {
@@ -272,7 +345,8 @@ __device__ __forceinline__ void run_columns(const gdn_args &a, const op_seq &seq
         const row_inputs<KeyDim> *in = tiles + row % (2 * TILE_ROWS);
 #pragma unroll(Long ? 4 : 1)
         for (int i = 0; i < n_steps; i++, out += row_width) {
-            bf16 o = bf16_from_float(state.step(in[i], block_column));
+            state.advance(in[i], block_column);
+            bf16 o = bf16_from_float(state.output(in[i]));
             if (threadIdx.x % 8 < 4) *out = o;
         }
         for (row += n_steps; save_at == row; save_at = rows_at_save(seq, ++save))
@@ -290,12 +364,12 @@ __device__ __forceinline__ void run_columns(const gdn_args &a, const op_seq &seq
 
 /* One thread reads and writes all the history of its 8 channels, and only the last save can overwrite what it reads. */
 __device__ __forceinline__ void save_history(const gdn_args &a, const op_seq &seq, int channel) {
+    const seq_rows rows(a, seq);
     for (int i = 0; i < seq.n_saves; i++) {
         op_save save = seq.saves[i];
         float8 inputs[HISTORY];
 #pragma unroll
-        for (int tap = 0; tap < HISTORY; tap++)
-            inputs[tap] = conv_input(a, seq.first_row, seq.state, save.n_rows - HISTORY + tap, channel);
+        for (int tap = 0; tap < HISTORY; tap++) inputs[tap] = conv_input(a, rows, save.n_rows - HISTORY + tap, channel);
 #pragma unroll
         for (int tap = 0; tap < HISTORY; tap++) store8(state_history(a, save.state, tap, channel), inputs[tap]);
     }
@@ -337,8 +411,11 @@ void launch_recur(bool is_long, int n_blocks, int n_threads, cudaStream_t stream
 
 bool supported(int dim) { return dim == 32 || dim == 64 || dim == 128; }
 
+size_t count_slots(const op_shape *shape) { return shape->max_rows + (size_t)2 * shape->max_draft_rows; }
+size_t gates_bytes(const op_shape *shape) { return sizeof(gdn_gates) * count_slots(shape) * shape->gdn.v_heads; }
+
 size_t keys_bytes(const op_shape *shape) {
-    return sizeof(float) * shape->max_rows * 2 * shape->gdn.k_heads * shape->gdn.k_dim;
+    return sizeof(float) * count_slots(shape) * 2 * shape->gdn.k_heads * shape->gdn.k_dim;
 }
 
 gdn_args make_args(void *scratch, const op_shape *shape, op_act *y, const op_act *x, const op_gdn_layer *layer,
@@ -360,13 +437,15 @@ gdn_args make_args(void *scratch, const op_shape *shape, op_act *y, const op_act
     a.x = static_cast<const bf16 *>(x);
     a.keys = static_cast<float *>(scratch);
     a.gates = reinterpret_cast<gdn_gates *>(static_cast<char *>(scratch) + keys_bytes(shape));
+    a.replay_values = reinterpret_cast<bf16 *>(static_cast<char *>(scratch) + keys_bytes(shape) + gates_bytes(shape));
     return a;
 }
 
 } // namespace
 
 size_t cuda_gdn_scratch_bytes(const op_shape *shape) {
-    return keys_bytes(shape) + sizeof(gdn_gates) * shape->max_rows * shape->gdn.v_heads;
+    return keys_bytes(shape) + gates_bytes(shape) +
+           sizeof(bf16) * 2 * shape->max_draft_rows * shape->gdn.v_heads * shape->gdn.v_dim;
 }
 
 bool cuda_gdn_prepare(const op_shape *shape, errmsg *err) {
@@ -382,8 +461,11 @@ void cuda_gdn(cudaStream_t stream, void *scratch, const op_shape *shape, int n_s
     const op_gdn_shape *g = &shape->gdn;
     gdn_args a = make_args(scratch, shape, y, x, layer, batch);
     a.block_rows = MIN(DIV_UP(batch->n_rows, n_sms), 8);
+    a.row_blocks = DIV_UP(batch->n_rows, a.block_rows);
+    a.replay_blocks = MIN(DIV_UP(batch->n_replay_rows, MAX(batch->n_seqs, 1) * a.block_rows), OP_MAX_DRAFTS);
     int channel_blocks = DIV_UP(a.channels / 8, ROW_THREADS);
-    launch(precompute, dim3(DIV_UP(batch->n_rows, a.block_rows), channel_blocks + 1), ROW_THREADS, 0, stream, a);
+    launch(precompute, dim3(a.row_blocks + batch->n_seqs * a.replay_blocks, channel_blocks + 1), ROW_THREADS, 0, stream,
+           a);
 
     /* The few blocks of a long step move a state more slowly, which costs about as much as they gain on 4 rows. */
     bool is_long = batch->max_seq_rows > TILE_ROWS + 4 * batch->n_seqs;

@@ -61,6 +61,13 @@ template <int Pending> static __device__ __forceinline__ void ptx_cp_async_wait(
     asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
 }
 
+/* One clock for the whole card. Some cards advance it only once a microsecond. */
+static __device__ __forceinline__ uint64_t ptx_clock_ns() {
+    uint64_t ns;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+    return ns;
+}
+
 /* 2^x within 2 ulp; exactly 1 at 0, and 0 below -126. */
 static __device__ __forceinline__ float ptx_exp2(float x) {
     float y;

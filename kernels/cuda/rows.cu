@@ -15,10 +15,15 @@ void launch_map(void (*kernel)(int, Params...), cudaStream_t stream, int n_rows,
     launch(kernel, dim3(n_rows, DIV_UP(width, 8 * MAP_THREADS)), MAP_THREADS, 0, stream, width, args...);
 }
 
+/* Eight elements of a token's row of an embedding table. */
+__device__ __forceinline__ float8 load_embedding(const bf16 *table, int width, uint32_t token, int column) {
+    return load8(table + (size_t)token * width + column);
+}
+
 __global__ void embed(int width, float *residual, const bf16 *table, const uint32_t *tokens) {
     size_t row = blockIdx.x;
     int i = map_column();
-    if (i < width) store8(residual + row * width + i, load8(table + (size_t)tokens[row] * width + i));
+    if (i < width) store8(residual + row * width + i, load_embedding(table, width, tokens[row], i));
 }
 
 __global__ void gather(int width, bf16 *y, const bf16 *x, const op_sample *samples) {
@@ -43,27 +48,20 @@ __global__ void glu(int width, bf16 *y, const bf16 *gate_up) {
 
 constexpr int NORM_THREADS = 1024, NORM_PIECES = CUDA_MAX_HIDDEN / (8 * NORM_THREADS);
 
-/* residual += delta; y = weight * residual / sqrt(mean(residual^2) + eps).
+/* y = weight * x / sqrt(mean(x^2) + eps), where load(i) gives the eight elements of x from i on.
  *
  * One block to a row. Of its T threads, t adds the squares of the eight elements at 8 t, then those at 8 (t + T).
  * Each warp folds its lanes, and the warps' sums are folded likewise. T depends on the width alone. */
-__global__ void __launch_bounds__(NORM_THREADS)
-    add_norm(bf16 *y, float *residual, const bf16 *delta, const float *weight, int width, float eps) {
-    size_t row = (size_t)blockIdx.x * width;
+template <typename Load>
+__device__ __forceinline__ void norm_row(bf16 *y, const float *weight, int width, float eps, Load load) {
     float8 x[NORM_PIECES] = {}, scales[NORM_PIECES] = {};
     float squares = 0;
 #pragma unroll
     for (int p = 0; p < NORM_PIECES; p++) {
         int i = 8 * (p * blockDim.x + threadIdx.x);
         if (i >= width) continue;
-        x[p] = load8(residual + row + i);
         scales[p] = load8(weight + i);
-        if (delta) {
-            float8 d = load8(delta + row + i);
-#pragma unroll
-            for (int j = 0; j < 8; j++) x[p].v[j] += d.v[j];
-            store8(residual + row + i, x[p]);
-        }
+        x[p] = load(i);
 #pragma unroll
         for (int j = 0; j < 8; j++) squares = fmaf(x[p].v[j], x[p].v[j], squares);
     }
@@ -74,8 +72,36 @@ __global__ void __launch_bounds__(NORM_THREADS)
         if (i >= width) continue;
 #pragma unroll
         for (int j = 0; j < 8; j++) x[p].v[j] = x[p].v[j] * factor * scales[p].v[j];
-        store8(y + row + i, x[p]);
+        store8(y + i, x[p]);
     }
+}
+
+int norm_threads(int width) { return MIN(ROUND_UP(width / 8, WARP), NORM_THREADS); }
+
+__global__ void __launch_bounds__(NORM_THREADS)
+    add_norm(bf16 *y, float *residual, const bf16 *delta, const float *weight, int width, float eps) {
+    size_t row = (size_t)blockIdx.x * width;
+    norm_row(y + row, weight, width, eps, [&](int i) {
+        float8 x = load8(residual + row + i);
+        if (!delta) return x;
+        float8 d = load8(delta + row + i);
+#pragma unroll
+        for (int j = 0; j < 8; j++) x.v[j] += d.v[j];
+        store8(residual + row + i, x);
+        return x;
+    });
+}
+
+/* blockIdx.y is the half of y: 0 for the token's, and 1 for the hidden state's. */
+__global__ void __launch_bounds__(NORM_THREADS)
+    draft_stem(bf16 *y, float *residual, const bf16 *table, const uint32_t *tokens, const float *token_norm,
+               const bf16 *hidden, const float *hidden_norm, int width, float eps) {
+    size_t row = (size_t)blockIdx.x * width;
+    norm_row(y + 2 * row + blockIdx.y * width, blockIdx.y ? hidden_norm : token_norm, width, eps, [&](int i) {
+        if (blockIdx.y == 0) return load_embedding(table, width, tokens[blockIdx.x], i);
+        store8(residual + row + i, float8{});
+        return load8(hidden + row + i);
+    });
 }
 
 } // namespace
@@ -94,7 +120,13 @@ void cuda_glu(cudaStream_t stream, op_act *y, const op_act *gate_up, int width, 
 
 void cuda_add_norm(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const op_act *delta,
                    const float *weight, int n_rows) {
-    int n_threads = MIN(ROUND_UP(shape->hidden / 8, WARP), NORM_THREADS);
-    launch(add_norm, n_rows, n_threads, WARP * sizeof(float), stream, (bf16 *)y, residual, (const bf16 *)delta, weight,
-           shape->hidden, shape->eps);
+    launch(add_norm, n_rows, norm_threads(shape->hidden), WARP * sizeof(float), stream, (bf16 *)y, residual,
+           (const bf16 *)delta, weight, shape->hidden, shape->eps);
+}
+
+void cuda_draft_stem(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const void *table,
+                     const uint32_t *tokens, const float *token_norm, const op_act *hidden, const float *hidden_norm,
+                     int n_rows) {
+    launch(draft_stem, dim3(n_rows, 2), norm_threads(shape->hidden), WARP * sizeof(float), stream, (bf16 *)y, residual,
+           (const bf16 *)table, tokens, token_norm, (const bf16 *)hidden, hidden_norm, shape->hidden, shape->eps);
 }

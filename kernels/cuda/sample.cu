@@ -53,7 +53,8 @@ struct job {
     const float *logits;
     const op_sample *samples;
     const op_bias *biases;
-    uint16_t *seen;
+    const uint16_t *seen;
+    const uint32_t *tokens;
     op_result *results;
     summary *groups;
     int n_vocab, n_groups;
@@ -63,7 +64,8 @@ struct row {
     op_sample s;
     const float *logits;
     const op_bias *biases;
-    uint16_t *seen; /* NULL without penalties. */
+    const uint16_t *seen;   /* NULL without penalties. */
+    const uint32_t *tokens; /* The batch's. */
     summary *groups;
     int n_vocab, n_groups;
     float max; /* Of the logits after biases and penalties, once find_best has run. */
@@ -74,6 +76,7 @@ struct row {
         logits = all.logits + (size_t)blockIdx.x * ROUND_UP(n_vocab, OP_ALIGN);
         biases = s.row != OP_NONE && s.n_bias ? all.biases + s.first_bias : nullptr;
         seen = s.row != OP_NONE && s.seen != OP_NONE ? all.seen + (size_t)s.seen * n_vocab : nullptr;
+        tokens = all.tokens;
         groups = all.groups + (size_t)blockIdx.x * n_groups;
         max = 0;
     }
@@ -114,12 +117,26 @@ __device__ __forceinline__ void add_biases(const row &r, int first, float8 &x) {
         if (i < r.s.n_bias && (int)r.biases[i].token == first + j) x.v[j] += r.biases[i++].bias;
 }
 
+/* How often each of the eight tokens from `first` on is among the row's unseen drafts, in four bits each. */
+__device__ __forceinline__ uint32_t count_unseen(const row &r, int first) {
+    static_assert(OP_MAX_DRAFTS < 16);
+    uint32_t counts = 0;
+#pragma unroll 1
+    for (int i = 0; i < r.s.n_unseen; i++)
+        if (uint32_t j = r.tokens[r.s.row - i] - first; j < 8) counts += 1u << 4 * j;
+    return counts;
+}
+
 __device__ __forceinline__ float8 adjust(const row &r, int first, float8 x) {
     if (r.biases) add_biases(r, first, x);
     if (!r.seen) return x;
+    uint32_t unseen = count_unseen(r, first);
 #pragma unroll
-    for (int j = 0; j < 8; j++)
-        if (first + j < r.n_vocab) x.v[j] = sampling_penalise(x.v[j], r.seen[first + j], &r.s);
+    for (int j = 0; j < 8; j++) {
+        if (first + j >= r.n_vocab) continue;
+        int seen = r.seen[first + j], room = OP_SEEN_COUNT - (seen & OP_SEEN_COUNT);
+        x.v[j] = sampling_penalise(x.v[j], seen + min((int)(unseen >> 4 * j & 15), room), &r.s);
+    }
     return x;
 }
 
@@ -364,9 +381,7 @@ __global__ void __launch_bounds__(CHOOSE_WARPS *WARP) choose(job all) {
         *result = {};
         result->token = token;
     }
-    if (token == OP_NONE) return;
-    if (threadIdx.x == 0 && r.seen && (r.seen[token] & OP_SEEN_COUNT) < OP_SEEN_COUNT) r.seen[token]++;
-    if (r.s.n_logprobs != OP_NONE) report_logprobs(r, w, token, result);
+    if (token != OP_NONE && r.s.n_logprobs != OP_NONE) report_logprobs(r, w, token, result);
 }
 
 } // namespace
@@ -377,7 +392,7 @@ size_t cuda_sample_scratch_bytes(const op_shape *shape) {
 
 void cuda_sample(cudaStream_t stream, void *scratch, int n_vocab, const float *logits, const op_batch *batch) {
     int n_groups = DIV_UP(n_vocab, GROUP_TOKENS), n_warps = MIN(n_groups, SPREAD_WARPS);
-    job all = {logits,         batch->samples,     batch->biases, batch->seen,
+    job all = {logits,         batch->samples,     batch->biases, batch->seen, batch->tokens,
                batch->results, (summary *)scratch, n_vocab,       n_groups};
     dim3 spread(batch->n_samples, DIV_UP(n_groups, n_warps));
     launch(summarise, spread, n_warps * WARP, 0, stream, all);

@@ -1,5 +1,7 @@
 #include "tests/cuda/emulator/ptx.h"
 
+#include "common/util.h"
+
 #include <vector>
 
 namespace {
@@ -105,6 +107,8 @@ void ptx_cp_async(void *to, const void *from, bool read) {
     queue.copies.push_back({to, read ? from : nullptr, queue.n_groups});
     emu::on_thread_exit = check_copies_landed;
 }
+
+uint64_t ptx_clock_ns() { return clock_ns(); }
 
 void ptx_cp_async_commit() { queues[emu::thread].n_groups++; }
 

@@ -19,4 +19,6 @@ void land_copies(size_t n_pending_groups);
 
 template <int Pending> inline void ptx_cp_async_wait() { emu::land_copies(Pending); }
 
+uint64_t ptx_clock_ns();
+
 inline float ptx_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
