@@ -1,4 +1,5 @@
-set(CPU_ISA_SOURCES attention.c backend.c gdn.c matmul.c matrix.c norm.c sample.c)
+set(CPU_ISA_SOURCES attention.c backend.c gdn.c matrix.c norm.c panel.c panel_matmul.c rounded.c sample.c strip.c
+    strip_matmul.c)
 list(TRANSFORM CPU_ISA_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/isa/)
 set(CPU_ISA_SOURCES ${CPU_ISA_SOURCES} CACHE INTERNAL "")
 
@@ -8,7 +9,7 @@ function(cpu_isa target name lanes)
   target_compile_definitions(kernels_cpu_${name} PRIVATE CPU_ISA=${name} LANES=${lanes})
   target_compile_options(kernels_cpu_${name} PRIVATE -fno-math-errno ${ARGN})
   if(BALLAST_SANITIZE) # Instrumenting the unrolled tiles takes minutes.
-    target_compile_options(kernels_cpu_${name} PRIVATE -Og)
+    target_compile_options(kernels_cpu_${name} PRIVATE -Og -DCPU_NO_UNROLLING)
   endif()
   target_sources(${target} PRIVATE $<TARGET_OBJECTS:kernels_cpu_${name}>)
 endfunction()
@@ -18,5 +19,5 @@ target_link_libraries(kernels_cpu PUBLIC kernels_host)
 cpu_isa(kernels_cpu portable 4)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   cpu_isa(kernels_cpu avx2 8 -mavx2 -mfma -mf16c)
-  cpu_isa(kernels_cpu avx512 16 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+  cpu_isa(kernels_cpu avx512 16 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni -mfma -mf16c)
 endif()

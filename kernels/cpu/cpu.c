@@ -7,7 +7,8 @@ const op_backend *cpu_backend_for(cpu_isa isa) {
 #define HAS(feature) __builtin_cpu_supports(feature)
     /* Every processor with these two also has F16C, for which older compilers have no test. */
     if (isa == CPU_AVX2 && HAS("avx2") && HAS("fma")) return &cpu_backend_avx2;
-    if (isa == CPU_AVX512 && HAS("avx512f") && HAS("avx512dq") && HAS("avx512bw") && HAS("avx512vl"))
+    if (isa == CPU_AVX512 && HAS("avx512f") && HAS("avx512dq") && HAS("avx512bw") && HAS("avx512vl") &&
+        HAS("avx512vnni"))
         return &cpu_backend_avx512;
 #endif
     return isa == CPU_PORTABLE ? &cpu_backend_portable : NULL;

@@ -2,7 +2,7 @@
 #include "common/mem.h"
 #include "kernels/cpu/cores.h"
 #include "kernels/cpu/isa/device.h"
-#include "kernels/cpu/isa/matrix.h"
+#include "kernels/cpu/isa/tile.h"
 
 #include <stdio.h>
 
@@ -24,8 +24,11 @@ static op_device *open_device(const op_options *options, op_info *info, errmsg *
     int n_threads = options->n_threads > 0 ? options->n_threads : default_threads();
     pool *threads = pool_new(n_threads, err);
     if (!threads) return NULL;
-    *info = (op_info){
-        .numerics = "cpu " NUMERICS_VERSION " " ISA_LABEL, .act_type = OP_F32, .kv_type = OP_F16, .host_memory = true};
+    *info = (op_info){.numerics = "cpu " NUMERICS_VERSION " " ISA_LABEL,
+                      .act_type = OP_F32,
+                      .kv_type = OP_F16,
+                      .host_memory = true,
+                      .layouts = LAYOUT_ALL};
     snprintf(info->name, sizeof info->name, "CPU, " ISA_LABEL ", %d thread%s", n_threads, n_threads == 1 ? "" : "s");
     cpu_device *cpu = mem_zalloc(1, sizeof *cpu);
     *cpu = (cpu_device){.pool = threads, .n_threads = n_threads};
@@ -33,8 +36,9 @@ static op_device *open_device(const op_options *options, op_info *info, errmsg *
 }
 
 static scratch_size largest_scratch(const op_shape *shape) {
-    const scratch_size needs[] = {cpu_attention_scratch(shape), cpu_gdn_scratch(shape), cpu_sample_scratch(shape)};
-    scratch_size size = {.shared_bytes = PACKED_ROWS_BYTES};
+    const scratch_size needs[] = {cpu_matmul_scratch(), cpu_attention_scratch(shape), cpu_gdn_scratch(shape),
+                                  cpu_sample_scratch(shape)};
+    scratch_size size = {0};
     for (size_t i = 0; i < COUNT_OF(needs); i++) {
         size.shared_bytes = MAX(size.shared_bytes, ROUND_UP(needs[i].shared_bytes, CACHE_LINE));
         size.thread_bytes = MAX(size.thread_bytes, ROUND_UP(needs[i].thread_bytes, CACHE_LINE));

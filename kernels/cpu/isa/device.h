@@ -15,6 +15,7 @@
 #define cpu_embed PER_ISA(cpu_embed)
 #define cpu_add_norm PER_ISA(cpu_add_norm)
 #define cpu_matmul PER_ISA(cpu_matmul)
+#define cpu_matmul_scratch PER_ISA(cpu_matmul_scratch)
 #define cpu_attention PER_ISA(cpu_attention)
 #define cpu_attention_scratch PER_ISA(cpu_attention_scratch)
 #define cpu_store_kv PER_ISA(cpu_store_kv)
@@ -43,6 +44,7 @@ static inline void *thread_scratch(const cpu_device *cpu, int thread) {
     return cpu->scratch + cpu->size.shared_bytes + thread * cpu->size.thread_bytes;
 }
 
+scratch_size cpu_matmul_scratch(void);
 scratch_size cpu_attention_scratch(const op_shape *shape);
 scratch_size cpu_gdn_scratch(const op_shape *shape);
 scratch_size cpu_sample_scratch(const op_shape *shape);

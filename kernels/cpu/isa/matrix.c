@@ -1,66 +1,81 @@
-/* Repacking weights into panels, and reading single rows back out of them. */
-#include "kernels/cpu/isa/matrix.h"
+/* Matrices: dividing them into segments, and the operations that read them. */
+#include "kernels/cpu/isa/segment.h"
+#include "kernels/cpu/isa/tile.h"
 
-#include "kernels/cpu/isa/device.h"
+enum { MAX_SEGMENTS = 4, UP_ROWS_BYTES = 4 << 20 };
 
-enum { PACK_STEPS = 128 }; /* Steps filled together: their part of the panel stays in the first-level cache. */
-enum { MAX_K = PACKED_ROWS_BYTES / sizeof(float) / TILE_ROWS };
+typedef struct {
+    int width;      /* Of an output row. */
+    bool split_glu; /* Gate and up differ in layout, and are a segment each. */
+    int n_segments;
+    segment segments[MAX_SEGMENTS];
+} matrix;
 
-static matrix describe(const op_matrix_desc *desc) {
-    matrix m = {.kind = desc->kind, .type = desc->parts[0].type, .k = desc->k};
-    for (int i = 1; i < desc->n_parts; i++)
-        if (desc->parts[i].type != m.type) m.type = OP_F32;
-    m.width = m.kind == OP_MATRIX_GLU ? desc->n / 2 : desc->n;
-    m.n_panels = DIV_UP(m.width, panel_outputs(&m));
-    m.panel_bytes = op_type_bytes(m.type) * TILE_COLUMNS * m.k;
+static bool in_strips(const segment *s) { return s->layout.kind != LAYOUT_PLAIN && s->layout.kind != LAYOUT_FP8; }
+
+/* FP8 scales follow each part's own rows, and a vector of weights has only one. */
+static bool can_share_segment(op_matrix_kind kind, const op_part *a, const op_part *b) {
+    if (a->layout.kind == LAYOUT_PLAIN) return b->layout.kind == LAYOUT_PLAIN;
+    return layout_equal(a->layout, b->layout) && (a->layout.kind != LAYOUT_FP8 || kind == OP_MATRIX_GLU);
+}
+
+/* Plain parts of different types are all held as FP32. */
+static segment describe_segment(const op_matrix_desc *parts) {
+    segment s = {.layout = parts->parts[0].layout, .type = parts->parts[0].type, .k = parts->k};
+    for (int i = 1; i < parts->n_parts; i++)
+        if (parts->parts[i].type != s.type) s.type = OP_F32;
+    s.glu = parts->kind == OP_MATRIX_GLU && parts->n_parts == 2;
+    s.width = s.glu ? parts->n / 2 : parts->n;
+    (in_strips(&s) ? strips_measure : panels_measure)(&s);
+    return s;
+}
+
+/* Also gives each segment's parts. The last segment has the rows of zeros. */
+static matrix describe(const op_matrix_desc *desc, op_matrix_desc parts[MAX_SEGMENTS]) {
+    matrix m = {.width = desc->kind == OP_MATRIX_GLU ? desc->n / 2 : desc->n};
+    int n_zero_rows = desc->n;
+    for (const op_part *part = desc->parts; part < desc->parts + desc->n_parts; part++) {
+        if (part == desc->parts || !can_share_segment(desc->kind, part - 1, part))
+            parts[m.n_segments++] = (op_matrix_desc){.kind = desc->kind, .k = desc->k};
+        op_matrix_desc *last = &parts[m.n_segments - 1];
+        last->parts[last->n_parts++] = *part;
+        last->n += part->n_rows;
+        n_zero_rows -= part->n_rows;
+    }
+    parts[m.n_segments - 1].n += n_zero_rows;
+    m.split_glu = desc->kind == OP_MATRIX_GLU && m.n_segments == 2;
+    for (int i = 0; i < m.n_segments; i++) m.segments[i] = describe_segment(&parts[i]);
     return m;
 }
 
+static size_t segment_bytes(const segment *s) { return ROUND_UP(s->n_packs * s->pack_bytes, CACHE_LINE); }
+
 uint64_t cpu_matrix_bytes(op_device *dev, const op_matrix_desc *desc) {
     (void)dev;
-    matrix m = describe(desc);
-    return m.n_panels * m.panel_bytes + sizeof m;
-}
-
-typedef struct {
-    const matrix *m;
-    const op_matrix_desc *desc;
-} pack_job;
-
-static void pack_column(op_type type, char *to, op_type from_type, const char *from, int n) {
-    if (type == OP_F32)
-        for (size_t i = 0; i < (size_t)n; i++) op_store(OP_F32, to, i * TILE_COLUMNS, op_load(from_type, from, i));
-    else
-        UNROLLED for (size_t i = 0; i < (size_t)n; i++) memcpy(to + 2 * i * TILE_COLUMNS, from + 2 * i, 2);
-}
-
-static void pack_panel(const void *context, int panel, int thread) {
-    (void)thread;
-    const pack_job *job = context;
-    const matrix *m = job->m;
-    for (int first = 0; first < m->k; first += PACK_STEPS) {
-        for (int column = 0; column < TILE_COLUMNS; column++) {
-            int index = panel * panel_outputs(m) + column % panel_outputs(m) + column / panel_outputs(m) * m->width;
-            op_type type;
-            const char *row = host_matrix_row(job->desc, index, &type);
-            if (!row) continue;
-            size_t slot = (size_t)first * TILE_COLUMNS + step_slot(m->type, column);
-            pack_column(m->type, m->panels + panel * m->panel_bytes + slot * op_type_bytes(m->type), type,
-                        row + first * op_type_bytes(type), MIN(PACK_STEPS, m->k - first));
-        }
-    }
+    op_matrix_desc parts[MAX_SEGMENTS];
+    matrix m = describe(desc, parts);
+    uint64_t n_bytes = sizeof m;
+    for (int i = 0; i < m.n_segments; i++) n_bytes += segment_bytes(&m.segments[i]);
+    return n_bytes;
 }
 
 op_matrix *cpu_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *err) {
-    if (desc->k > MAX_K) {
-        err_set(err, "a matrix has %d columns, and the CPU kernels take at most %d", desc->k, MAX_K);
+    op_matrix_desc parts[MAX_SEGMENTS];
+    matrix m = describe(desc, parts);
+    if (desc->k > MAX_K || (m.split_glu && m.width > MAX_K)) {
+        err_set(err, "a matrix is %d wide, and the CPU kernels take at most %d", MAX(desc->k, m.width), MAX_K);
         return NULL;
     }
-    matrix layout = describe(desc);
-    if (!(layout.panels = host_alloc(dev, cpu_matrix_bytes(dev, desc), err))) return NULL;
-    pool_run(((cpu_device *)dev)->pool, pack_panel, &(pack_job){&layout, desc}, layout.n_panels);
-    return memcpy(layout.panels + layout.n_panels * layout.panel_bytes, &layout, sizeof layout);
+    char *memory = host_alloc(dev, cpu_matrix_bytes(dev, desc), err);
+    if (!memory) return NULL;
+    for (segment *s = m.segments; s < m.segments + m.n_segments; memory += segment_bytes(s++)) {
+        s->packs = memory;
+        (in_strips(s) ? strips_fill : panels_fill)((cpu_device *)dev, s, &parts[s - m.segments]);
+    }
+    return memcpy(memory, &m, sizeof m);
 }
+
+/* ---- Embedding ---- */
 
 typedef struct {
     const matrix *m;
@@ -71,13 +86,63 @@ typedef struct {
 static void embed_row(const void *context, int row, int thread) {
     (void)thread;
     const embed_job *job = context;
-    const matrix *m = job->m;
-    const char *panel = m->panels + job->tokens[row] / TILE_COLUMNS * m->panel_bytes;
-    size_t slot = step_slot(m->type, (int)(job->tokens[row] % TILE_COLUMNS)), k = m->k;
-    for (size_t i = 0; i < k; i++) job->residual[row * k + i] = op_load(m->type, panel, i * TILE_COLUMNS + slot);
+    const segment *s = job->m->segments;
+    int token = (int)job->tokens[row];
+    while (token >= s->width) token -= s++->width;
+    (in_strips(s) ? strips_read_row : panels_read_row)(s, token, job->residual + (size_t)row * s->k);
 }
 
 void cpu_embed(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch) {
     embed_job job = {(const matrix *)table, batch->tokens, residual};
     pool_run(((cpu_device *)dev)->pool, embed_row, &job, batch->n_rows);
+}
+
+/* ---- Products ---- */
+
+scratch_size cpu_matmul_scratch(void) { return (scratch_size){.shared_bytes = PACKED_ROWS_BYTES + UP_ROWS_BYTES}; }
+
+typedef struct {
+    float *gate;
+    const float *up;
+    size_t width;
+} glu_job;
+
+static void join_glu_row(const void *context, int row, int thread) {
+    (void)thread;
+    const glu_job job = *(const glu_job *)context;
+    for (size_t i = row * job.width; i < (row + 1) * job.width; i += LANES)
+        vec_store(job.gate + i, vec_silu(vec_load(job.gate + i)) * vec_load(job.up + i));
+}
+
+static void multiply_rows(const cpu_device *cpu, const matrix *m, const float *x, float *y, int n_rows) {
+    float *up = (float *)(cpu->scratch + PACKED_ROWS_BYTES);
+    outputs out = {y, m->width, n_rows};
+    for (const segment *s = m->segments; s < m->segments + m->n_segments; s++) {
+        if (in_strips(s)) {
+            if (s == m->segments || s[-1].layout.kind != s->layout.kind) strips_round_rows(cpu, s, x, n_rows);
+            strips_multiply(cpu, s, out);
+        } else {
+            panels_multiply(cpu, s, x, out);
+        }
+        out.y = m->split_glu ? up : out.y + s->width;
+    }
+    if (m->split_glu) pool_run(cpu->pool, join_glu_row, &(glu_job){y, up, m->width}, n_rows);
+}
+
+static int most_rows_in_a_pass(const matrix *m) {
+    int n_rows = (int)(PACKED_ROWS_BYTES / sizeof(float) / m->segments[0].k);
+    if (m->split_glu) n_rows = MIN(n_rows, (int)(UP_ROWS_BYTES / sizeof(float) / m->width));
+    for (int i = 0; i < m->n_segments; i++)
+        if (in_strips(&m->segments[i])) n_rows = MIN(n_rows, STRIP_MAX_ROWS);
+    return n_rows;
+}
+
+void cpu_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
+    const matrix *m = (const matrix *)w;
+    int most_rows = most_rows_in_a_pass(m), n_passes = DIV_UP(n_rows, most_rows);
+    for (int i = 0; i < n_passes; i++) {
+        size_t first = part_start(i, n_rows, n_passes), end = part_start(i + 1, n_rows, n_passes);
+        multiply_rows((cpu_device *)dev, m, (const float *)x + first * m->segments[0].k, (float *)y + first * m->width,
+                      (int)(end - first));
+    }
 }

@@ -6,7 +6,11 @@
 #include "kernels/ops.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef CPU_NO_UNROLLING /* For test builds, which otherwise take minutes to compile. */
+#define UNROLLED
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES))); /* Also a comparison's result: 0 or -1. */
@@ -19,6 +23,12 @@ INLINE vec vec_load(const void *from) {
     return v;
 }
 INLINE void vec_store(void *to, vec v) { memcpy(to, &v, sizeof v); }
+INLINE void vec_store_first(float *to, vec v, int n) {
+    if (n >= LANES)
+        vec_store(to, v);
+    else
+        for (int i = 0; i < n; i++) to[i] = v[i];
+}
 INLINE vec vec_splat(float x) { return x - (vec){0}; }
 INLINE vec vec_select(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 
@@ -102,6 +112,28 @@ INLINE void vec_load_e4m3_pair(const char *from, int to_right, vec *left, vec *r
 #else
 #define VEC_SWAP(v, d) __builtin_shufflevector(v, v, XOR_4(d, 0), XOR_4(d, 4), XOR_4(d, 8), XOR_4(d, 12))
 #endif
+
+/* Exchanges the off-diagonal quarters of each square of 2 * distance lanes. */
+#define QUARTER_LANE(d, upper, i) ((i) & (d) ? LANES + (i) - ((upper) ? 0 : (d)) : (i) + ((upper) ? (d) % LANES : 0))
+#define QUARTER_4(d, u, i)                                                                                             \
+    QUARTER_LANE(d, u, i), QUARTER_LANE(d, u, (i) + 1), QUARTER_LANE(d, u, (i) + 2), QUARTER_LANE(d, u, (i) + 3)
+#if LANES == 4
+#define QUARTERS(d, u) QUARTER_4(d, u, 0)
+#elif LANES == 8
+#define QUARTERS(d, u) QUARTER_4(d, u, 0), QUARTER_4(d, u, 4)
+#else
+#define QUARTERS(d, u) QUARTER_4(d, u, 0), QUARTER_4(d, u, 4), QUARTER_4(d, u, 8), QUARTER_4(d, u, 12)
+#endif
+#define TRANSPOSE_STAGE(v, distance)                                                                                   \
+    UNROLLED for (int i = 0; i + (distance) < LANES; i++) {                                                            \
+        if (i & (distance)) continue;                                                                                  \
+        vec a = (v)[i], b = (v)[i + (distance)];                                                                       \
+        (v)[i] = __builtin_shufflevector(a, b, QUARTERS(distance, false));                                             \
+        (v)[i + (distance)] = __builtin_shufflevector(a, b, QUARTERS(distance, true));                                 \
+    }
+
+INLINE void vec_transpose(vec v[LANES]){TRANSPOSE_STAGE(v, 8) TRANSPOSE_STAGE(v, 4) TRANSPOSE_STAGE(v, 2)
+                                            TRANSPOSE_STAGE(v, 1)}
 
 /* Adds the upper half of the lanes to the lower half until one is left. */
 INLINE float vec_sum(vec v) {

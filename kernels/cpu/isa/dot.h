@@ -1,0 +1,94 @@
+/* Dot products of unsigned weight codes and signed 8-bit activations. A 32-bit lane is one output, and one step
+ * gives it four products.
+ *
+ * With VNNI a lane adds all four into one 32-bit sum. Otherwise it holds two 16-bit sums, one for each pair of bytes.
+ * Either way the steps between two calls of dot_widen are a chain, and no sum of a chain may pass DOT_SUM_LIMIT. */
+#pragma once
+
+#include "common/layout.h"
+#include "kernels/cpu/isa/vec.h"
+
+#if LANES == 16
+enum { DOT_SUMS = 1, DOT_SUM_LIMIT = INT32_MAX };
+#else
+enum { DOT_SUMS = 2, DOT_SUM_LIMIT = INT16_MAX };
+#endif
+
+typedef uint8_t bvec __attribute__((vector_size(4 * LANES)));
+
+/* dot_add: sums + codes . x
+ * dot_widen: each lane's sums, each times its own multiplier, as one 32-bit number.
+ * dot_lookup: table[code] for each byte, where code < 16.
+ * dot_load_signed and dot_load_unsigned: LANES bytes, as floats. */
+#if defined(__AVX512VNNI__) && LANES == 16
+INLINE uvec dot_add(uvec sums, uvec codes, uvec x) {
+    return (uvec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
+}
+INLINE uvec dot_widen(uvec sums, uvec multipliers) { return sums * multipliers; }
+INLINE uvec dot_lookup(const void *table, uvec codes) {
+    return (uvec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)codes);
+}
+INLINE vec dot_load_signed(const void *from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from))); }
+INLINE vec dot_load_unsigned(const void *from) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from)));
+}
+
+#elif defined(__AVX2__) && LANES == 8
+INLINE uvec dot_add(uvec sums, uvec codes, uvec x) {
+    return (uvec)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
+}
+INLINE uvec dot_widen(uvec sums, uvec multipliers) {
+    return (uvec)_mm256_madd_epi16((__m256i)sums, (__m256i)multipliers);
+}
+INLINE uvec dot_lookup(const void *table, uvec codes) {
+    return (uvec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)codes);
+}
+INLINE vec dot_load_signed(const void *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
+INLINE vec dot_load_unsigned(const void *from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)));
+}
+
+#else
+typedef uint16_t uhalves __attribute__((vector_size(4 * LANES)));
+typedef int16_t ihalves __attribute__((vector_size(4 * LANES)));
+INLINE uvec low_half(uvec v) { return (uvec)((ivec)(v << 16) >> 16); }
+INLINE uvec high_half(uvec v) { return (uvec)((ivec)v >> 16); }
+
+INLINE uvec dot_add(uvec sums, uvec codes, uvec x) {
+    uhalves even = ((uhalves)codes & 0xff) * (uhalves)((ihalves)((uhalves)x << 8) >> 8);
+    uhalves odd = ((uhalves)codes >> 8) * (uhalves)((ihalves)x >> 8);
+    if (DOT_SUMS == 2) return (uvec)((uhalves)sums + even + odd);
+    return sums + low_half((uvec)even) + high_half((uvec)even) + low_half((uvec)odd) + high_half((uvec)odd);
+}
+INLINE uvec dot_widen(uvec sums, uvec multipliers) {
+    if (DOT_SUMS == 1) return sums * multipliers;
+    return low_half(sums) * low_half(multipliers) + high_half(sums) * high_half(multipliers);
+}
+INLINE uvec dot_lookup(const void *table, uvec codes) {
+#if defined(__aarch64__) && LANES == 4
+    return (uvec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes);
+#else
+    bvec bytes = (bvec)codes;
+    for (int i = 0; i < 4 * LANES; i++) bytes[i] = ((const uint8_t *)table)[bytes[i]];
+    return (uvec)bytes;
+#endif
+}
+INLINE vec dot_load_signed(const void *from) {
+    vec v = {0};
+    for (int i = 0; i < LANES; i++) v[i] = ((const int8_t *)from)[i];
+    return v;
+}
+INLINE vec dot_load_unsigned(const void *from) {
+    vec v = {0};
+    for (int i = 0; i < LANES; i++) v[i] = ((const uint8_t *)from)[i];
+    return v;
+}
+#endif
+
+/* Makes the compiler compute v here. It otherwise regroups a chain's additions, and runs out of registers. */
+INLINE uvec dot_pin(uvec v) {
+#if defined(__AVX512F__) || (defined(__AVX2__) && LANES == 8)
+    __asm__ volatile("" : "+v"(v));
+#endif
+    return v;
+}

@@ -1,0 +1,78 @@
+/* Repacking floating-point weights into panels, and reading single rows back out of them. */
+#include "kernels/cpu/isa/panel.h"
+
+enum { PACK_STEPS = LAYOUT_FP8_BLOCK }; /* Steps filled together: they stay in the first-level cache. */
+
+void panels_measure(segment *s) {
+    s->n_packs = DIV_UP(s->width, panel_outputs(s));
+    s->pack_bytes = step_bytes(panel_type_of(s)) * s->k;
+    if (s->layout.kind == LAYOUT_FP8)
+        s->pack_bytes += ROUND_UP(2 * sizeof(float) * s->k / LAYOUT_FP8_BLOCK, CACHE_LINE);
+}
+
+typedef struct {
+    const segment *s;
+    const op_matrix_desc *parts;
+} pack_job;
+
+static int row_of_column(const segment *s, int panel, int column) {
+    return panel * panel_outputs(s) + column % panel_outputs(s) + column / panel_outputs(s) * s->width;
+}
+
+static void pack_column(op_type type, char *to, op_type from_type, const char *from, int n) {
+    if (type == OP_F32)
+        for (size_t i = 0; i < (size_t)n; i++) op_store(OP_F32, to, i * TILE_COLUMNS, op_load(from_type, from, i));
+    else
+        UNROLLED for (size_t i = 0; i < (size_t)n; i++) memcpy(to + 2 * i * TILE_COLUMNS, from + 2 * i, 2);
+}
+
+static void pack_plain_panel(const void *context, int panel, int thread) {
+    (void)thread;
+    const pack_job *job = context;
+    const segment *s = job->s;
+    for (int first = 0; first < s->k; first += PACK_STEPS) {
+        for (int column = 0; column < TILE_COLUMNS; column++) {
+            op_type type;
+            const char *row = host_matrix_row(job->parts, row_of_column(s, panel, column), &type);
+            if (!row) continue;
+            size_t slot = (size_t)first * TILE_COLUMNS + step_slot(panel_type_of(s), column);
+            pack_column(s->type, s->packs + panel * s->pack_bytes + slot * op_type_bytes(s->type), type,
+                        row + first * op_type_bytes(type), MIN(PACK_STEPS, s->k - first));
+        }
+    }
+}
+
+static void pack_fp8_panel(const void *context, int panel, int thread) {
+    (void)thread;
+    const pack_job *job = context;
+    const segment *s = job->s;
+    layout_rows rows = layout_rows_new(LANES, PACK_STEPS);
+    for (int first = 0; first < s->k; first += PACK_STEPS) {
+        for (int side = 0; side < 2; side++) {
+            const op_part *part = &job->parts->parts[s->glu ? side : 0];
+            int first_row = panel * panel_outputs(s) + (s->glu ? 0 : side * LANES);
+            int n_rows = MIN(LANES, part->n_rows - first_row);
+            if (n_rows <= 0) continue;
+            part->unpack(part, (layout_span){first_row, n_rows, first, PACK_STEPS}, &rows);
+            panel_scales(s, panel, first)[side] = rows.scales[0];
+            uint8_t *to = (uint8_t *)s->packs + panel * s->pack_bytes + first * TILE_COLUMNS + side * LANES;
+            for (int r = 0; r < n_rows; r++)
+                UNROLLED for (int i = 0; i < PACK_STEPS; i++) to[i * TILE_COLUMNS + r] = rows.codes[r * PACK_STEPS + i];
+        }
+    }
+    layout_rows_free(&rows);
+}
+
+void panels_fill(const cpu_device *cpu, const segment *s, const op_matrix_desc *parts) {
+    pool_run(cpu->pool, s->layout.kind == LAYOUT_FP8 ? pack_fp8_panel : pack_plain_panel, &(pack_job){s, parts},
+             s->n_packs);
+}
+
+void panels_read_row(const segment *s, int row, float *values) {
+    int panel = row / TILE_COLUMNS, column = row % TILE_COLUMNS;
+    const uint8_t *steps = (const uint8_t *)s->packs + panel * s->pack_bytes;
+    size_t slot = step_slot(panel_type_of(s), column);
+    for (size_t i = 0; i < (size_t)s->k; i++, slot += TILE_COLUMNS)
+        values[i] = s->layout.kind == LAYOUT_FP8 ? panel_scales(s, panel, i)[column / LANES] * layout_e4m3(steps[slot])
+                                                 : op_load(s->type, steps, slot);
+}

@@ -1,0 +1,125 @@
+/* Rounding activations. Each lane works on a group of its own, so nothing is summed across lanes. */
+#include "kernels/cpu/isa/rounded.h"
+
+#include "kernels/cpu/isa/segment.h"
+
+enum { ELEMENTS_PER_TASK = 4096 };
+
+INLINE int sum_columns(coding c) { return chain_steps(c) * STEP / DOT_SUMS; }
+
+/* The codes are not negative, so a sum is safe if its positive q and its negative q each total at most this, before
+ * rounding adds up to a half to each. */
+INLINE float largest_total(coding c) {
+    int total = DOT_SUM_LIMIT / c.largest_code - sum_columns(c) / 2;
+    return (float)MIN(total, INT8_MAX * sum_columns(c));
+}
+
+/* Keeps a group's widened sums within 32 bits. */
+INLINE float largest_multiplier(coding c) {
+    int largest_sum = MIN(DOT_SUM_LIMIT, c.largest_code * INT8_MAX * sum_columns(c));
+    int multiplier = INT32_MAX / largest_sum / (group_chains(c) * DOT_SUMS);
+    return (float)MIN(multiplier, INT16_MAX);
+}
+
+/* The lowest 22 bits of x + ROUNDER are the nearest whole number. */
+#define ROUNDER 0x1.8p23f
+INLINE vec vec_round(vec x) { return x + ROUNDER - ROUNDER; }
+INLINE uvec vec_low_bits(vec x, uint32_t mask) { return (uvec)(x + ROUNDER) & mask; }
+INLINE vec vec_abs(vec x) { return (vec)((uvec)x & INT32_MAX); }
+
+/* The scale at which no multiplier need be too large. NaN if any element is not finite. */
+INLINE float row_scale(coding c, const float *x, int k) {
+    vec largest = vec_splat(0x1p-100f), poison = {0};
+    for (int i = 0; i < k; i += 2 * LANES) {
+        vec a = vec_load(x + i), b = vec_load(x + i + LANES);
+        largest = vec_max(largest, vec_max(vec_abs(a), vec_abs(b)));
+        poison += a * 0 + b * 0;
+    }
+    const float room_to_fit = 1.05f;
+    float least_q = largest_total(c) / (float)sum_columns(c);
+    return vec_largest(largest) * (room_to_fit / least_q / largest_multiplier(c)) + vec_sum(poison);
+}
+
+/* The column of a sum's element i, within its chain. */
+INLINE int sum_column(int sum, int i) { return DOT_SUMS == 1 ? i : i / 2 * STEP + sum * 2 + i % 2; }
+
+/* Adds q to the chain's steps and multiplier * q to the total, and returns the multiplier. Once q is chosen, the
+ * multiplier is fitted to it by least squares. */
+INLINE vec round_sum(coding c, const vec *x, int sum, uvec *steps, vec *total) {
+    vec largest = {0}, sizes = {0}, signed_sum = {0};
+    UNROLLED for (int i = 0; i < sum_columns(c); i++) {
+        vec element = x[sum_column(sum, i)];
+        largest = vec_max(largest, vec_abs(element));
+        sizes += vec_abs(element);
+        signed_sum += element;
+    }
+    vec one_sign = (sizes + vec_abs(signed_sum)) * (0.5f / largest_total(c));
+    vec multiplier = vec_round(vec_max(largest * (1.0f / INT8_MAX), one_sign) + 0.501f), inverse = 1 / multiplier;
+    vec x_dot_q = {0}, q_dot_q = vec_splat(0x1p-20f), q_sum = {0};
+    UNROLLED for (int i = 0; i < sum_columns(c); i++) {
+        int column = sum_column(sum, i);
+        vec scaled = x[column] * inverse, q = vec_round(scaled);
+        steps[column / STEP] |= vec_low_bits(scaled, 0xff) << 8 * (column % STEP);
+        x_dot_q = vec_fma(x[column], q, x_dot_q);
+        q_dot_q = vec_fma(q, q, q_dot_q);
+        q_sum += q;
+    }
+    multiplier = vec_min(vec_round(x_dot_q / q_dot_q), vec_splat(largest_multiplier(c)));
+    *total = vec_fma(multiplier, q_sum, *total);
+    return multiplier;
+}
+
+/* Up to LANES groups. */
+INLINE void round_groups(coding c, char *records, const float *x, int n_groups, float inverse_scale) {
+    const int n_columns = c.group_steps * STEP, n_words = (int)(record_bytes(c) / sizeof(uint32_t));
+    vec columns[UNIT], total = {0};
+    for (int first = 0; first < n_columns; first += LANES) {
+        UNROLLED for (int g = 0; g < LANES; g++) columns[first + g] =
+            vec_load(x + MIN(g, n_groups - 1) * n_columns + first) * inverse_scale;
+        vec_transpose(columns + first);
+    }
+    uvec words[2 * UNIT_STEPS];
+    UNROLLED for (int i = 0; i < n_words; i++) words[i] = (uvec){0};
+    for (int chain = 0, step = 0; chain < group_chains(c); chain++, step += chain_steps(c)) {
+        UNROLLED for (int sum = 0; sum < DOT_SUMS; sum++) {
+            vec multiplier = round_sum(c, columns + step * STEP, sum, words + step, &total);
+            words[c.group_steps + chain] |= vec_low_bits(multiplier, 0xffff) << 16 * sum;
+        }
+    }
+    words[n_words - 1] = (uvec)total;
+    for (int g = 0; g < n_groups; g++, records += record_bytes(c))
+        UNROLLED for (int i = 0; i < n_words; i++)((uint32_t *)records)[i] = words[i][g];
+}
+
+INLINE void round_row(coding c, char *rows, const float *x, int k, size_t row) {
+    const int n_columns = c.group_steps * STEP, n_groups = k / n_columns;
+    char *to = rows + row * rounded_row_bytes(c, k);
+    x += row * k;
+    float scale = row_scale(c, x, k);
+    memcpy(to, &scale, sizeof scale);
+    for (int g = 0; g < n_groups; g += LANES)
+        round_groups(c, to + ROUNDED_HEADER + g * record_bytes(c), x + g * n_columns, MIN(LANES, n_groups - g),
+                     1 / scale);
+}
+
+typedef struct {
+    const segment *s;
+    char *rows;
+    const float *x;
+    int n_rows, n_tasks;
+} round_job;
+
+static void round_rows(const void *context, int task, int thread) {
+    (void)thread;
+    const round_job *job = context;
+    for (int row = part_start(task, job->n_rows, job->n_tasks); row < part_start(task + 1, job->n_rows, job->n_tasks);
+         row++) {
+#define ROUND_ROW(kind) round_row(coding_of(kind), job->rows, job->x, job->s->k, row)
+        FOR_INTEGER_KIND(job->s->layout.kind, ROUND_ROW)
+    }
+}
+
+void strips_round_rows(const cpu_device *cpu, const segment *s, const float *x, int n_rows) {
+    round_job job = {s, cpu->scratch, x, n_rows, MIN(n_rows, DIV_UP(n_rows * s->k, ELEMENTS_PER_TASK))};
+    pool_run(cpu->pool, round_rows, &job, job.n_tasks);
+}

@@ -1,0 +1,25 @@
+/* Activations rounded to 8 bits, for integer weights.
+ *
+ * x = row scale * multiplier * q. The elements that feed one sum of one chain (dot.h) share a whole-number
+ * multiplier, which costs nothing: widening the sum multiplies it anyway. It is chosen so that no weights can
+ * overflow the sum. The larger the codes, the shorter the chain, and the more multipliers there are to make up for
+ * the smaller q. The error is that of the usual one scale for 32 elements with VNNI, and less without.
+ *
+ * A row is its scale, then a record for each of the weights' groups:
+ *
+ *     q of each column | multipliers of each chain, 4 bytes | the sum of multiplier * q, as a float */
+#pragma once
+
+#include "kernels/cpu/isa/strip.h"
+
+enum { ROUNDED_HEADER = sizeof(float) };
+
+INLINE int chain_steps(coding c) { return DOT_SUMS == 2 && c.largest_code > 63 ? 2 : c.group_steps; }
+INLINE int group_chains(coding c) { return c.group_steps / chain_steps(c); }
+
+INLINE size_t record_multipliers(coding c) { return (size_t)c.group_steps * STEP; }
+INLINE size_t record_sum(coding c) { return record_multipliers(c) + group_chains(c) * sizeof(uint32_t); }
+INLINE size_t record_bytes(coding c) { return record_sum(c) + sizeof(float); }
+INLINE size_t rounded_row_bytes(coding c, int k) {
+    return ROUNDED_HEADER + k / (c.group_steps * STEP) * record_bytes(c);
+}

@@ -1,0 +1,93 @@
+/* Repacking integer weights into strips, and reading single rows back out of them. */
+#include "kernels/cpu/isa/strip.h"
+
+#include "kernels/cpu/isa/segment.h"
+
+void strips_measure(segment *s) {
+    s->n_packs = DIV_UP(s->width, LANES) * (s->glu ? 2 : 1);
+    s->pack_bytes = map_block(s->layout.kind, s->layout).bytes * (s->k / layout_block(s->layout));
+}
+
+/* Packs one row's unit into its lane. */
+INLINE void pack_unit(int bits, char *lane, const uint8_t *codes) {
+    uint32_t steps[UNIT_STEPS];
+    memcpy(steps, codes, sizeof steps);
+    UNROLLED for (int i = 0; i < bits; i++) {
+        uint32_t word = bits == 8 ? steps[i] ^ 0x80808080 : steps[i];
+        UNROLLED for (int step = bits; step < UNIT_STEPS; step++) {
+            code_piece p = piece_of(bits, step, i);
+            if (p.n_bits > 0) word |= (steps[step] >> p.code_bit & low_bits(p.n_bits)) << p.stored_bit;
+        }
+        memcpy(lane + i * sizeof(vec), &word, sizeof word);
+    }
+}
+
+/* Packs row `from` of `rows` as row `to` of the segment. */
+INLINE void pack_row(layout_kind kind, const segment *s, int to, const layout_rows *rows, size_t from) {
+    const block_map map = map_block(kind, s->layout);
+    const int bits = coding_of(kind).bits, n_groups = layout_block(map.layout) / map.layout.group, lane = to % LANES;
+    size_t n_blocks = s->k / layout_block(map.layout);
+    char *block = s->packs + to / LANES * s->pack_bytes;
+    for (size_t b = from * n_blocks; b < (from + 1) * n_blocks; b++, block += map.bytes) {
+        op_store(map.layout.scale_type, block, lane, rows->scales[b]);
+        if (layout_has_mins(map.layout)) op_store(OP_F16, block + map.min_scales, lane, rows->min_scales[b]);
+        for (int g = 0; g < n_groups; g++) {
+            size_t at = g * LANES + lane;
+            if (layout_two_level(map.layout)) block[map.sub_scales + at] = (char)rows->sub_scales[b * n_groups + g];
+            if (layout_has_offsets(map.layout)) block[map.offsets + at] = (char)rows->offsets[b * n_groups + g];
+        }
+        for (int u = 0; u < map.n_units; u++)
+            pack_unit(bits, block + map.codes + u * bits * sizeof(vec) + lane * sizeof(uint32_t),
+                      rows->codes + (b * map.n_units + u) * UNIT);
+    }
+}
+
+typedef struct {
+    const segment *s;
+    const op_matrix_desc *parts;
+} pack_job;
+
+static void pack_run(const void *context, int run, int thread) {
+    (void)thread;
+    const pack_job *job = context;
+    const segment *s = job->s;
+    layout_rows rows = layout_rows_new(LAYOUT_RUN, s->k);
+    for (int i = 0, part_row = 0; i < job->parts->n_parts; part_row += job->parts->parts[i++].n_rows) {
+        const op_part *part = &job->parts->parts[i];
+        int first = MAX(run * LAYOUT_RUN, part_row), end = MIN((run + 1) * LAYOUT_RUN, part_row + part->n_rows);
+        if (first < end) part->unpack(part, (layout_span){first - part_row, end - first, 0, s->k}, &rows);
+#define PACK_ROW(kind) pack_row(kind, s, row, &rows, row - first)
+        for (int row = first; row < end; row++) FOR_INTEGER_KIND(s->layout.kind, PACK_ROW)
+    }
+    layout_rows_free(&rows);
+}
+
+void strips_fill(const cpu_device *cpu, const segment *s, const op_matrix_desc *parts) {
+    pool_run(cpu->pool, pack_run, &(pack_job){s, parts}, DIV_UP(parts->n, LAYOUT_RUN));
+}
+
+/* Subtracting a whole number from the code before scaling keeps the weights of symmetric layouts exact. */
+INLINE void read_row(layout_kind kind, const segment *s, int row, float *values) {
+    const block_map map = map_block(kind, s->layout);
+    const coding c = coding_of(kind);
+    int lane = row % LANES;
+    const char *block = s->packs + row / LANES * s->pack_bytes;
+    for (const char *end = block + s->pack_bytes; block < end; block += map.bytes) {
+        group_scales shared = decode_block(&map, block);
+        int zero = kind == LAYOUT_INT4_ZERO ? block[map.offsets + lane] : layout_has_mins(map.layout) ? 0 : c.zero;
+        for (int u = 0; u < map.n_units; u++) {
+            UNROLLED for (int step = 0; step < UNIT_STEPS; step++) {
+                group_scales group = decode_group(&map, block, shared, (u * UNIT_STEPS + step) / c.group_steps);
+                float offset = layout_has_mins(map.layout) ? group.offset[lane] : 0;
+                uint32_t codes = decode_step(c, block + map.codes + u * c.bits * sizeof(vec), step)[lane];
+                for (int i = 0; i < STEP; i++, codes >>= 8)
+                    *values++ = group.scale[lane] * (float)((int)(codes & 0xff) - zero) + offset;
+            }
+        }
+    }
+}
+
+void strips_read_row(const segment *s, int row, float *values) {
+#define READ_ROW(kind) read_row(kind, s, row, values)
+    FOR_INTEGER_KIND(s->layout.kind, READ_ROW)
+}

@@ -1,0 +1,133 @@
+/* Integer weights as the products read them.
+ *
+ * A strip holds LANES rows of W, one to a lane, as a run of blocks. A block covers the columns that share a
+ * floating-point scale, and each array in it has one element for each lane:
+ *
+ *     scales | min_scales | sub_scales of each group | offsets of each group | codes of each unit
+ *
+ * A unit is 32 columns: 8 steps, in which each lane has the codes of 4 columns as bytes. With b bits to a code it
+ * takes b vectors. The low bits of vector s are step s, and the other steps lie end to end in the bits left over.
+ *
+ * Every layout decodes to one form, weight = scale * code + offset, with an unsigned code and floats for each group.
+ * A decoded strip holds just that, group by group: scale | offset | a vector for each step. */
+#pragma once
+
+#include "common/util.h"
+#include "kernels/cpu/isa/dot.h"
+#include "kernels/cpu/isa/tile.h"
+
+enum { UNIT = 32, STEP = 4, UNIT_STEPS = UNIT / STEP };
+
+/* What is constant in a kernel. */
+typedef struct {
+    int bits, largest_code; /* As stored, and as decoded. */
+    int zero;               /* The decoded code that means 0, in a layout with no offsets. */
+    int group_steps;        /* A larger group is treated as one group for each unit. */
+    bool lookup;
+} coding;
+
+INLINE coding coding_of(layout_kind kind) {
+    switch (kind) {
+    case LAYOUT_INT8: return (coding){8, 255, 128, UNIT_STEPS, false};
+    case LAYOUT_NL4:
+    case LAYOUT_NL4_K: return (coding){4, 240, 127, UNIT_STEPS, true};
+    case LAYOUT_INT5_K: return (coding){5, 31, 0, UNIT_STEPS, false};
+    case LAYOUT_INT6_K: return (coding){6, 63, 32, UNIT_STEPS / 2, false};
+    default: return (coding){4, 15, 8, UNIT_STEPS, false};
+    }
+}
+
+/* FOR_INTEGER_KIND(kind, CALL) runs CALL(kind) with kind as a constant. */
+#define FOR_INTEGER_KIND(kind, CALL)                                                                                   \
+    switch (kind) {                                                                                                    \
+    case LAYOUT_INT8: CALL(LAYOUT_INT8); break;                                                                        \
+    case LAYOUT_INT4: CALL(LAYOUT_INT4); break;                                                                        \
+    case LAYOUT_INT4_ZERO: CALL(LAYOUT_INT4_ZERO); break;                                                              \
+    case LAYOUT_NL4: CALL(LAYOUT_NL4); break;                                                                          \
+    case LAYOUT_INT4_K: CALL(LAYOUT_INT4_K); break;                                                                    \
+    case LAYOUT_INT5_K: CALL(LAYOUT_INT5_K); break;                                                                    \
+    case LAYOUT_INT6_K: CALL(LAYOUT_INT6_K); break;                                                                    \
+    case LAYOUT_NL4_K: CALL(LAYOUT_NL4_K); break;                                                                      \
+    default: __builtin_unreachable();                                                                                  \
+    }
+
+/* Where a block's arrays start, and its size, in bytes. */
+typedef struct {
+    weight_layout layout;
+    int n_units;
+    size_t min_scales, sub_scales, offsets, codes, bytes;
+} block_map;
+
+/* `kind` repeats the layout's as a constant, which makes the whole map constant where the kind has only one form. */
+INLINE block_map map_block(layout_kind kind, weight_layout layout) {
+    layout.kind = kind;
+    bool two_level = layout_two_level(layout);
+    if (two_level || kind == LAYOUT_NL4) layout = (weight_layout){kind, coding_of(kind).group_steps * STEP, OP_F16};
+    size_t scale_bytes = LANES * op_type_bytes(layout.scale_type);
+    size_t group_bytes = (size_t)LANES * (two_level ? LAYOUT_SUPER_GROUP / layout.group : 1);
+    block_map map = {.layout = layout, .n_units = layout_block(layout) / UNIT, .min_scales = scale_bytes};
+    map.sub_scales = map.min_scales + (layout_has_mins(layout) ? scale_bytes : 0);
+    map.offsets = map.sub_scales + (two_level ? group_bytes : 0);
+    map.codes = map.offsets + (layout_has_offsets(layout) ? group_bytes : 0);
+    map.bytes = map.codes + sizeof(vec) * map.n_units * coding_of(kind).bits;
+    return map;
+}
+
+/* The bits of a step's codes that vector `index` of the unit holds. */
+typedef struct {
+    int n_bits, code_bit, stored_bit;
+} code_piece;
+
+INLINE code_piece piece_of(int bits, int step, int index) {
+    if (step < bits) return (code_piece){index == step ? bits : 0, 0, 0};
+    int code_start = (step - bits) * bits, spare_start = index * (8 - bits);
+    int first = MAX(code_start, spare_start), end = MIN(code_start + bits, spare_start + 8 - bits);
+    return (code_piece){end - first, first - code_start, bits + first - spare_start};
+}
+
+INLINE uint32_t low_bits(int n) { return 0x01010101u * ((1u << n) - 1); } /* Of each byte. */
+
+INLINE uvec move_bits(uvec bytes, int n_bits, int from, int to) {
+    return (from > to ? bytes >> (from - to) : bytes << (to - from)) & low_bits(n_bits) << to;
+}
+
+INLINE uvec decode_step(coding c, const char *unit, int step) {
+    uvec codes = {0};
+    UNROLLED for (int i = 0; i < c.bits; i++) {
+        code_piece p = piece_of(c.bits, step, i);
+        if (p.n_bits > 0)
+            codes |= move_bits((uvec)vec_load(unit + i * sizeof(vec)), p.n_bits, p.stored_bit, p.code_bit);
+    }
+    if (!c.lookup) return codes;
+    static const uint8_t table[16] = {0, 23, 44, 62, 78, 92, 105, 117, 128, 140, 152, 165, 180, 196, 216, 240};
+    return dot_lookup(table, codes); /* layout_nl4 + 127 */
+}
+
+typedef struct {
+    vec scale, offset;
+} group_scales;
+
+INLINE vec load_scales(op_type type, const char *from) {
+    if (type == OP_F16) return vec_load_f16(from);
+    if (type == OP_F32) return vec_load(from);
+    hvec halves;
+    memcpy(&halves, from, sizeof halves);
+    return (vec)(__builtin_convertvector(halves, uvec) << 16);
+}
+
+/* What all of a block's groups share. */
+INLINE group_scales decode_block(const block_map *map, const char *block) {
+    vec scale = load_scales(map->layout.scale_type, block);
+    if (layout_has_mins(map->layout)) return (group_scales){scale, -vec_load_f16(block + map->min_scales)};
+    if (layout_has_offsets(map->layout)) return (group_scales){scale, -scale * dot_load_unsigned(block + map->offsets)};
+    return (group_scales){scale, scale * (float)-coding_of(map->layout.kind).zero};
+}
+
+INLINE group_scales decode_group(const block_map *map, const char *block, group_scales shared, size_t group) {
+    if (!layout_two_level(map->layout)) return shared;
+    vec sub_scale = dot_load_signed(block + map->sub_scales + group * LANES);
+    vec offset = layout_has_mins(map->layout) ? dot_load_unsigned(block + map->offsets + group * LANES) : sub_scale;
+    return (group_scales){shared.scale * sub_scale, shared.offset * offset};
+}
+
+INLINE size_t decoded_group_bytes(coding c) { return sizeof(group_scales) + c.group_steps * sizeof(vec); }

@@ -1,0 +1,155 @@
+/* The CPU's products with quantised weights, in every instruction set that this processor has. */
+#include "common/random_part.h"
+#include "common/util.h"
+#include "kernels/check/check.h"
+#include "kernels/cpu/cpu.h"
+#include "tests/kernels/shapes.h"
+#include "tests/test.h"
+
+extern const op_backend cpu_backend_wide; /* Portable code with AVX-512's vectors and VNNI's 32-bit sums. */
+
+enum { N = 48, K = 768, ROWS = 150 };
+
+static float x[ROWS][K], y[ROWS][N], weights[N][K];
+
+static void for_each_backend(void (*test)(const op_backend *)) {
+    test(&cpu_backend_wide);
+    for (cpu_isa isa = 0; isa < CPU_N_ISAS; isa++)
+        if (cpu_backend_for(isa)) test(cpu_backend_for(isa));
+}
+
+static void multiply(const op_backend *backend, int n_threads, op_part part, int first_row, int n_rows) {
+    op_info info;
+    errmsg err;
+    op_shape shape = tiny_hybrid_shape();
+    op_device *dev = backend->open(&(op_options){.n_threads = n_threads}, &info, &err);
+    assert_true(dev && backend->prepare(dev, &shape, &err));
+    op_matrix *w = backend->matrix_new(dev, &(op_matrix_desc){OP_MATRIX_PLAIN, N, K, 1, {part}}, &err);
+    assert_non_null(w);
+    backend->matmul(dev, y[first_row], x[first_row], w, n_rows);
+    backend->close(dev);
+    op_part_read(&part, (layout_span){0, N, 0, K}, weights[0]);
+}
+
+static double exact_product(const float *row, int n) {
+    double sum = 0;
+    for (int i = 0; i < K; i++) sum += (double)row[i] * weights[n][i];
+    return sum;
+}
+
+static void assert_conforms(const op_backend *backend) {
+    op_shape shape = tiny_hybrid_shape();
+    shape.max_rows = 19;
+    errmsg err;
+    for (int i = 0; i < 2; i++) {
+        op_check_config config = {.only = i ? "matmul" : "embed", .layouts = LAYOUT_ALL};
+        if (!op_check(backend, &(op_options){.n_threads = 1}, &shape, &config, &err)) fail_msg("%s", err.text);
+    }
+}
+
+TEST(every_layout_conforms) { for_each_backend(assert_conforms); }
+
+static void unpack_largest_codes(const op_part *part, layout_span span, const layout_rows *out) {
+    size_t n = (size_t)span.n_rows * span.n_columns;
+    memset(out->codes, part->layout.kind == LAYOUT_INT8 ? INT8_MAX : (1 << layout_code_bits(part->layout.kind)) - 1, n);
+    memset(out->sub_scales, 31, n / part->layout.group);
+    memset(out->offsets, 1, n / part->layout.group);
+    for (size_t i = 0; i < n / layout_block(part->layout); i++) out->scales[i] = out->min_scales[i] = 1;
+}
+
+/* Elements of one sign and nearly one size bring every sum to its limit, and round in all directions. */
+static void assert_no_sum_overflows(const op_backend *backend) {
+    uint64_t rng = 1;
+    for (int r = 0; r < 32; r++)
+        for (int i = 0; i < K; i++) x[r][i] = (r % 2 ? -1.0f : 1) * (1 + rng_signed(&rng) * (float)(r / 2 * r) / 512);
+    for (layout_kind kind = LAYOUT_INT8; kind < LAYOUT_KINDS; kind++) {
+        if (kind == LAYOUT_FP8) continue;
+        multiply(backend, 1, (op_part){.n_rows = N, .layout = layout_of(kind), .unpack = unpack_largest_codes}, 0, 32);
+        for (int r = 0; r < 32; r++)
+            if (!(fabs(y[r][0] / exact_product(x[r], 0) - 1) < 1e-3))
+                fail_msg("%s, row %d: %g, not %g", layout_name(kind), r, y[r][0], exact_product(x[r], 0));
+    }
+}
+
+TEST(the_largest_codes_overflow_no_sum) { for_each_backend(assert_no_sum_overflows); }
+
+static float normal(uint64_t *rng) {
+    return sqrtf(-2 * logf(0.5f - rng_signed(rng) / 2)) * cosf((float)M_PI * rng_signed(rng));
+}
+
+/* As GGUF's Q8_0 rounds. */
+static void round_in_blocks_of_32(float *to, const float *from) {
+    for (int first = 0; first < K; first += 32) {
+        float step = 0;
+        for (int i = first; i < first + 32; i++) step = fmaxf(step, fabsf(from[i]) / 127);
+        for (int i = first; i < first + 32; i++) to[i] = roundf(from[i] / step) * step;
+    }
+}
+
+static double error_against_blocks_of_32(int n_rows) {
+    double ours = 0, theirs = 0;
+    for (int r = 0; r < n_rows; r++) {
+        float rounded[K];
+        round_in_blocks_of_32(rounded, x[r]);
+        for (int n = 0; n < N; n++) {
+            double exact = exact_product(x[r], n);
+            ours += pow(y[r][n] - exact, 2);
+            theirs += pow(exact_product(rounded, n) - exact, 2);
+        }
+    }
+    return ours / theirs;
+}
+
+/* Normal elements, products of two, and a few that are 30 or 1,000 times the rest. The bound allows for the
+ * sampling error of 3,072 outputs where the two roundings are equally good. */
+static void assert_rounding_is_fine(const op_backend *backend) {
+    static const layout_kind kinds[] = {LAYOUT_INT8, LAYOUT_INT4, LAYOUT_NL4, LAYOUT_INT5_K, LAYOUT_INT6_K};
+    uint64_t rng = 2;
+    for (int shape = 0; shape < 4; shape++) {
+        for (int r = 0; r < 64; r++)
+            for (int i = 0; i < K; i++)
+                x[r][i] = normal(&rng) * (shape == 1             ? normal(&rng)
+                                          : shape < 2 || i % 301 ? 1
+                                          : shape == 2           ? 30
+                                                                 : 1000);
+        for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+            multiply(backend, 1, random_part(layout_of(kinds[i]), N, 3), 0, 64);
+            double ratio = error_against_blocks_of_32(64);
+            if (!(ratio < 1.1))
+                fail_msg("%s, shape %d: %.2f times the squared error", layout_name(kinds[i]), shape, ratio);
+        }
+    }
+}
+
+TEST(rounding_is_no_worse_than_one_scale_for_32) { for_each_backend(assert_rounding_is_fine); }
+
+static void assert_rows_are_independent(const op_backend *backend) {
+    static float together[ROWS][N];
+    uint64_t rng = 3;
+    for (int r = 0; r < ROWS; r++)
+        for (int i = 0; i < K; i++) x[r][i] = r == 1 ? 0 : ldexpf(rng_signed(&rng), r % 100 - 50);
+    x[2][K - 1] = NAN;
+    x[3][0] = INFINITY;
+    for (layout_kind kind = LAYOUT_INT8; kind < LAYOUT_KINDS; kind++) {
+        op_part part = random_part(layout_of(kind), N, 4);
+        multiply(backend, 3, part, 0, ROWS);
+        memcpy(together, y, sizeof y);
+        for (int n = 0; n < N; n++) assert_true(y[1][n] == 0 && !isfinite(y[2][n]) && !isfinite(y[3][n]));
+        memset(y, 0, sizeof y);
+        multiply(backend, 1, part, 4, ROWS - 5);
+        multiply(backend, 2, part, ROWS - 1, 1);
+        assert_memory_equal(y[4], together[4], (ROWS - 4) * sizeof *y);
+    }
+}
+
+TEST(other_rows_and_threads_change_no_bit) { for_each_backend(assert_rows_are_independent); }
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_layout_conforms),
+        cmocka_unit_test(the_largest_codes_overflow_no_sum),
+        cmocka_unit_test(rounding_is_no_worse_than_one_scale_for_32),
+        cmocka_unit_test(other_rows_and_threads_change_no_bit),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
