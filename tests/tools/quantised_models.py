@@ -11,6 +11,7 @@ also has, for each quantised module, `checksum/NAME`: I32 [rows, columns, the su
 
 import argparse
 import importlib.util
+import itertools
 import json
 import shutil
 import sys
@@ -79,15 +80,13 @@ def pack_gptq(weight: torch.Tensor, settings: Json) -> Packed:
     quantizer = Quantizer(config)
     quantizer.configure(perchannel=True)
     group = settings["group_size"] if settings["group_size"] > 0 else columns
-    groups = weight.reshape(-1, group)
-    quantizer.find_params(groups, weight=True)
+    found = []
+    for block in weight.split(group, dim=1):
+        quantizer.find_params(block, weight=True)
+        found.append((quantizer.quantize(block), quantizer.scale, quantizer.zero))
+    rounded, scales, zeros = (torch.cat(blocks, dim=1) for blocks in zip(*found, strict=True))
     module = TorchLinear(in_features=columns, out_features=rows, **shared)
-    module.pack_original(
-        linear(quantizer.quantize(groups).view(rows, columns)),
-        quantizer.scale.view(rows, -1),
-        quantizer.zero.view(rows, -1),
-        torch.arange(columns, dtype=torch.int32) // group,
-    )
+    module.pack_original(linear(rounded), scales, zeros, torch.arange(columns, dtype=torch.int32) // group)
     first_format = settings["checkpoint_format"] == "gptq"
     if first_format:
         formats.convert_gptq_v2_to_v1_format_module(module, config)
@@ -148,7 +147,7 @@ def compressed_tensors(symmetric: bool, group: int, also: tuple[str, ...] = ()) 
 FORMATS = {
     "fp8": Format(pack_fp8, {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}),
     "gptq": gptq("gptq", True, 128),
-    "gptq-zeros": gptq("gptq", False, 32, ("lm_head",)),
+    "gptq-zeros": gptq("gptq", False, 256, ("lm_head",)),  # 384 columns end in a short group.
     "gptq-v2-rows": gptq("gptq_v2", False, -1),
     "awq": Format(pack_awq, {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm"}),
     "compressed": compressed_tensors(True, 32, ("embed_tokens",)),
@@ -186,14 +185,16 @@ def write_quantised(folder: Path, config: Json, weights: Weights, chosen: Format
         make_fixtures.save(folder / "reference.safetensors", make_fixtures.reference(model, prompt, 6) | checksums, {})
 
 
-def write_fixtures() -> None:
-    weights = tiny_models.random_weights(TEXT, "model.language_model.", seed=1)
-    # Groups with no negative weight have a zero of 0, which the first GPTQ format stores by borrowing.
-    weights["model.language_model.layers.0.mlp.up_proj.weight"][2:16:5].abs_()
-    weights = {name: weight.bfloat16() for name, weight in weights.items()}
-    config = tiny_models.HYBRID | {"text_config": TEXT}
-    for name, chosen in FORMATS.items():
-        write_quantised(make_fixtures.FIXTURES / "quantised" / name, config, weights, chosen)
+def write_fixture(folder: Path, chosen: Format) -> None:
+    """Takes the first seed whose greedy tokens have no near tie."""
+    for seed in itertools.count(1):
+        weights = tiny_models.random_weights(TEXT, "model.language_model.", seed)
+        # Groups with no negative weight have a zero of 0, which the first GPTQ format stores by borrowing.
+        weights["model.language_model.layers.0.mlp.up_proj.weight"][2:16:5].abs_()
+        weights = {name: weight.bfloat16() for name, weight in weights.items()}
+        write_quantised(folder, tiny_models.HYBRID | {"text_config": TEXT}, weights, chosen)
+        if load_file(folder / "reference.safetensors")["margin"].min() > 0.005:
+            return
 
 
 def write_given(source: Path, chosen: Format, folder: Path) -> None:
@@ -214,7 +215,8 @@ def main() -> None:
         if args.folder:
             write_given(args.folder, FORMATS[args.format], args.output)
         else:
-            write_fixtures()
+            for name, chosen in FORMATS.items():
+                write_fixture(make_fixtures.FIXTURES / "quantised" / name, chosen)
 
 
 if __name__ == "__main__":
