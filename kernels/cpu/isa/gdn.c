@@ -219,7 +219,7 @@ static void run_chunk(gdn_task *t, chunk c, int next_state) {
     for (int i = 0; i < t->n_heads; i++) {
         float *to = head_state(t, next_state, i), *v = t->qkv + 2 * g->k_dim + i * g->v_dim;
         const float *from = t->state == OP_NONE ? memset(to, 0, op_state_head_bytes(g)) : head_state(t, t->state, i);
-        gates gate;
+        gates gate = {0};
         compute_gates(t, &gate, value_head(t, i), c);
         for (int j = 0; j < g->v_dim; j += STRIP) run_strip(t, to + j * g->k_dim, from + j * g->k_dim, v + j, &gate, c);
         write_outputs(t, v + c.n_replayed * t->width, t->seq->first_row + c.first + c.n_replayed,
