@@ -1,0 +1,1 @@
+ballast_test(common SOURCES test_common.c)

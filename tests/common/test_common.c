@@ -1,0 +1,188 @@
+/* Options, buffers, files and the log. */
+#include "common/file.h"
+#include "common/log.h"
+#include "common/options.h"
+#include "common/util.h"
+#include "tests/checkpoint/scratch.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+typedef struct {
+    bool flag;
+    int count, kind;
+    uint64_t size;
+    const char *name;
+} settings;
+
+static const option table[] = {
+    {"use-cache", OPTION_FLAG, offsetof(settings, flag), NULL, "A flag.", 0, 0},
+    {"count", OPTION_INT, offsetof(settings, count), "N", "A count.", -1, 10},
+    {"kind", OPTION_CHOICE, offsetof(settings, kind), "auto|cpu|cuda", "A kind.", 0, 0},
+    {"size", OPTION_BYTES, offsetof(settings, size), "SIZE", "A size.", 0, 0},
+    {"name", OPTION_TEXT, offsetof(settings, name), "NAME", "A name.", 0, 0},
+    {0},
+};
+
+static settings parsed;
+static const option_group groups[] = {{"Settings", table, &parsed}, {0}};
+static option_rest rest;
+static errmsg err;
+
+static bool parse(const char *line) {
+    static char text[256], *argv[16];
+    int argc = 0;
+    snprintf(text, sizeof text, "program %s", line);
+    for (char *left = text; left;) argv[argc++] = strsep(&left, " ");
+    parsed = (settings){.flag = true};
+    return options_parse(groups, argc, argv, &rest, &err);
+}
+
+TEST(options_and_words_mix_in_any_order) {
+    assert_true(parse("one --count -1 --kind=cuda - --no_use_cache --name=a=b -- --help"));
+    assert_true(parsed.count == -1 && parsed.kind == 2 && !parsed.flag && !rest.help);
+    assert_string_equal(parsed.name, "a=b");
+    assert_int_equal(rest.n_words, 3);
+    assert_string_equal(rest.words[0], "one");
+    assert_string_equal(rest.words[1], "-");
+    assert_string_equal(rest.words[2], "--help");
+    assert_true(parse("-h") && rest.help);
+}
+
+TEST(sizes_are_binary_in_capitals_or_with_an_i) {
+    static const struct {
+        const char *line;
+        uint64_t size;
+    } cases[] = {{"--size 7", 7},
+                 {"--size 7B", 7},
+                 {"--size 2k", 2000},
+                 {"--size 2K", 2048},
+                 {"--size 1.5G", 3 * GIB / 2},
+                 {"--size 3g", 3000000000},
+                 {"--size 4MiB", 4 * MIB},
+                 {"--size 1ti", 1024 * GIB}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        assert_true(parse(cases[i].line));
+        assert_int_equal(parsed.size, cases[i].size);
+    }
+}
+
+TEST(a_bad_option_is_named) {
+    static const char *const cases[][2] = {
+        {"--cou 1", "unknown option --cou"},
+        {"--no-count", "unknown option --no-count"},
+        {"-c", "unknown option -c"},
+        {"--name", "--name needs a value"},
+        {"--name --count 1", "--name needs a value"},
+        {"--use-cache=1", "--use-cache takes no value"},
+        {"--count 11", "from -1 to 10, not '11'"},
+        {"--count 1x", "not '1x'"},
+        {"--count=", "not ''"},
+        {"--count 4294967297", "from -1 to 10"},
+        {"--kind cp", "auto|cpu|cuda, not 'cp'"},
+        {"--kind cpus", "not 'cpus'"},
+        {"--size -1", "--size takes a size"},
+        {"--size nan", "--size takes a size"},
+        {"--size 1Q", "--size takes a size"},
+        {"--size 1e30", "--size takes a size"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        assert_false(parse(cases[i][0]));
+        assert_says(&err, cases[i][1]);
+    }
+}
+
+TEST(the_help_shows_the_defaults_that_are_set) {
+    parsed = (settings){.flag = true, .kind = 1, .size = 32 * MIB};
+    errmsg help = {0};
+    FILE *out = fmemopen(help.text, sizeof help.text, "w");
+    options_help(groups, out);
+    fclose(out);
+    assert_says(&help, "--[no-]use-cache\n");
+    assert_says(&help, "A count.\n");
+    assert_says(&help, "A kind. Default: cpu.\n");
+    assert_says(&help, "A size. Default: 32M.\n");
+}
+
+TEST(a_buffer_follows_a_plain_array) {
+    static char expected[1 << 16];
+    size_t len = 0;
+    uint64_t seed = 1;
+    for (int round = 0; round < 100; round++) {
+        buf b = {0};
+        buf_puts(&b, "");
+        expected[len = 0] = '\0';
+        for (int i = 0; i < 30; i++) {
+            int width = (int)rng_below(&seed, 300), action = (int)rng_below(&seed, 4);
+            size_t n = rng_below(&seed, (uint32_t)len + 1);
+            if (action == 0) {
+                buf_truncate(&b, n);
+                expected[len = n] = '\0';
+            } else if (action == 1) {
+                buf_drop(&b, n);
+                len -= n;
+                memmove(expected, expected + n, len + 1);
+            } else {
+                buf_printf(&b, "%*d", width, i);
+                len += (size_t)snprintf(expected + len, sizeof expected - len, "%*d", width, i);
+            }
+            assert_int_equal(b.len, len);
+            assert_string_equal(b.data, expected);
+        }
+        buf_free(&b);
+    }
+}
+
+TEST(a_failed_read_names_the_file_and_keeps_the_buffer) {
+    buf text = {0};
+    scratch_write(*state, "file", "12345", 5);
+    assert_true(file_read(scratch_path(*state, "file"), 5, &text, &err));
+    assert_false(file_read(scratch_path(*state, "file"), 4, &text, &err));
+    assert_says(&err, "/file: larger than the limit of 4 bytes");
+    assert_false(file_read(*state, 5, &text, &err));
+    assert_says(&err, "Is a directory");
+    assert_string_equal(text.data, "12345");
+    buf_free(&text);
+}
+
+/* What reaches standard error when the text is logged below the level and at it. */
+static buf logged(const char *folder, const char *text) {
+    const char *path = scratch_path(folder, "log");
+    int saved = dup(STDERR_FILENO), file = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+    assert_true(saved >= 0 && file >= 0);
+    dup2(file, STDERR_FILENO);
+    log_setup("role", LOG_LEVEL_WARN);
+    log_info("%s", text);
+    log_warn("%s", text);
+    dup2(saved, STDERR_FILENO);
+    close(saved);
+    close(file);
+    buf line = {0};
+    assert_true(file_read(path, MIB, &line, &err));
+    return line;
+}
+
+TEST(text_cannot_forge_a_log_line_or_drive_the_terminal) {
+    buf line = logged(*state, "a\n\r\x1b[2J\x7f\xc2\x9b %s grüß “©”");
+    assert_string_equal(strchr(line.data, 'Z'), "Z warn  role: a\\x0a\\x0d\\x1b[2J\\x7f\\xc2\\x9b %s grüß “©”\n");
+    buf_free(&line);
+
+    char breaks[5000] = {0};
+    memset(breaks, '\n', sizeof breaks - 1);
+    line = logged(*state, breaks);
+    assert_int_equal(strcspn(line.data, "\n"), line.len - 1);
+    buf_free(&line);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(options_and_words_mix_in_any_order),
+        cmocka_unit_test(sizes_are_binary_in_capitals_or_with_an_i),
+        cmocka_unit_test(a_bad_option_is_named),
+        cmocka_unit_test(the_help_shows_the_defaults_that_are_set),
+        cmocka_unit_test(a_buffer_follows_a_plain_array),
+        SCRATCH_TEST(a_failed_read_names_the_file_and_keeps_the_buffer),
+        SCRATCH_TEST(text_cannot_forge_a_log_line_or_drive_the_terminal),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,124 @@
+/* The memory budget of the real Qwen configurations, which are planned and never loaded. */
+#include "common/file.h"
+#include "common/log.h"
+#include "common/util.h"
+#include "tests/checkpoint/scratch.h"
+#include "worker/budget.h"
+
+#include <unistd.h>
+
+static device dev;
+static model_config model;
+static worker_config options;
+static budget b;
+static errmsg err;
+
+/* The CPU back end sizes everything; on_gpu only chooses the rules. */
+static void choose(const char *folder, const char *name, bool on_gpu) {
+    char source[PATH_MAX];
+    snprintf(source, sizeof source, SHARED_DATA "/%s.config.json", name);
+    if (!file_exists(source)) {
+        print_message("%s is absent\n", source);
+        skip();
+    }
+    remove(scratch_path(folder, "config.json"));
+    assert_int_equal(symlink(source, scratch_path(folder, "config.json")), 0);
+    assert_true(model_config_read(&model, folder, &err));
+    options = worker_defaults;
+    dev.info.host_memory = !on_gpu;
+}
+
+static bool plan(uint64_t available) {
+    uint64_t weight_bytes;
+    assert_true(weights_measure(&dev, &model, NULL, false, &weight_bytes, &err));
+    return budget_plan(&b, &options, &model, &dev, weight_bytes, available, &err);
+}
+
+static uint64_t taken(void) { return b.weights + b.activations + b.scratch + b.overhead + b.pool + b.reserve; }
+
+TEST(sizes_follow_from_the_architecture) {
+    static const struct {
+        const char *name;
+        uint64_t n_weights, kv, mtp_kv, state; /* Bytes of a token's KV, and of a state with 16-bit convolutions. */
+    } models[] = {
+        {"Qwen3.8-27B", 24326963200 + 2 * 1271398400ull + 26238464, 65536, 4096, 150994944 + 2949120},
+        {"Qwen3.5-0.8B", 752000000, 12288, 2048, 18874368 + 663552},
+    };
+    for (size_t i = 0; i < COUNT_OF(models); i++) {
+        choose(*state, models[i].name, true);
+        assert_true(plan(140 * GIB));
+        assert_in_range(b.weights, 2 * models[i].n_weights, 2 * models[i].n_weights / 100 * 101);
+        assert_in_range(b.shape.page_bytes / OP_PAGE_TOKENS, models[i].kv, models[i].kv + models[i].mtp_kv);
+        assert_in_range(b.sched.state_pages * b.shape.page_bytes, models[i].state, models[i].state / 100 * 110);
+        assert_int_equal(b.shape.max_positions, 262144);
+    }
+}
+
+TEST(a_gpu_is_filled_and_a_cpu_takes_what_its_load_needs) {
+    choose(*state, "Qwen3.5-0.8B", true);
+    assert_true(plan(80 * GIB));
+    assert_in_range(taken(), 80 * GIB - 128 * MIB, 80 * GIB);
+
+    choose(*state, "Qwen3.5-0.8B", false);
+    assert_true(plan(16 * GIB));
+    uint64_t pool = b.pool;
+    assert_true(plan(1024 * GIB));
+    assert_int_equal(b.pool, pool);
+}
+
+TEST(any_plan_that_passes_fits_and_holds_its_context) {
+    int n_passed = 0, n_shortened = 0;
+    uint64_t seed = 1;
+    for (int i = 0; i < 400; i++) {
+        choose(*state, i % 2 ? "Qwen3.8-27B" : "Qwen3.5-0.8B", i & 2);
+        if (!rng_below(&seed, 3)) options.max_model_len = 2 + (int)rng_below(&seed, 262143);
+        if (!rng_below(&seed, 3)) options.max_seqs = 1 + (int)rng_below(&seed, 4096);
+        if (!rng_below(&seed, 3)) options.pool_bytes = rng_below(&seed, 8192) * MIB;
+        uint64_t available = rng_below(&seed, i % 2 ? 100000 : 10000) * MIB;
+        if (!plan(available)) {
+            assert_says(&err, "--kv-cache-memory-bytes");
+            continue;
+        }
+        assert_true(taken() <= available && b.pool == b.sched.n_pages * b.shape.page_bytes);
+        assert_true(sched_pages_needed(&b.sched, b.shape.max_positions) <= b.sched.n_pages);
+        if (options.max_model_len) assert_int_equal(b.shape.max_positions, options.max_model_len);
+        if (options.pool_bytes) assert_true(b.pool <= options.pool_bytes);
+        n_passed++;
+        n_shortened += !options.max_model_len && b.shape.max_positions < model.max_positions;
+    }
+    assert_in_range(n_passed, 50, 350);
+    assert_true(n_shortened > 10);
+}
+
+TEST(a_refusal_names_the_remedy) {
+    choose(*state, "Qwen3.8-27B", true);
+    assert_false(plan(48 * GIB));
+    assert_says(&err, "more than is available");
+
+    options.pool_bytes = 200 * MIB;
+    assert_false(plan(80 * GIB));
+    assert_says(&err, "raise --kv-cache-memory-bytes");
+
+    options.pool_bytes = 4 * GIB;
+    options.max_model_len = 131072;
+    assert_false(plan(80 * GIB));
+    assert_says(&err, "or lower --max-model-len");
+
+    options.max_model_len = 262145;
+    assert_false(plan(1024 * GIB));
+    assert_says(&err, "more than the model's 262144");
+}
+
+int main(void) {
+    log_setup("test", LOG_LEVEL_ERROR);
+    CHECK(device_open(&dev, DEVICE_CPU, 1, &err));
+    const struct CMUnitTest tests[] = {
+        SCRATCH_TEST(sizes_follow_from_the_architecture),
+        SCRATCH_TEST(a_gpu_is_filled_and_a_cpu_takes_what_its_load_needs),
+        SCRATCH_TEST(any_plan_that_passes_fits_and_holds_its_context),
+        SCRATCH_TEST(a_refusal_names_the_remedy),
+    };
+    int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
+    device_close(&dev);
+    return n_failed;
+}
