@@ -149,12 +149,6 @@ class Server(Ballast):
         [worker] = self.get("/admin/workers")
         return worker
 
-    def children(self) -> dict[str, int]:
-        """The id of each process, by role."""
-        pid = self.process.pid
-        ids = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        return {Path(f"/proc/{i}/comm").read_text().strip().removeprefix("ballast-"): int(i) for i in ids}
-
     def await_idle(self) -> None:
         """Waits until no request is left and the pool has every page back."""
         wait_for(lambda: not any(self.requests()[state] for state in ("queued", "waiting", "running")))

@@ -51,7 +51,7 @@ int run_worker(const worker_config *config, const char *router_address) {
 
 /* The router's end is the server's. It drains on a first SIGTERM, and fails its open requests on a second. */
 static void stop(supervisor *s, int status, int router_signal) {
-    if (!s->stopping) s->status = status;
+    s->status = MAX(s->status, status);
     s->stopping = true;
     if (s->children[ROUTER].pid) kill(s->children[ROUTER].pid, router_signal);
 }
@@ -82,9 +82,14 @@ static void spawn(supervisor *s, child *c) {
     _exit(is_router ? run_router(&s->router) : run_worker(s->worker, s->router.link));
 }
 
+/* A router that is draining still needs its worker. */
+static bool is_wanted(const supervisor *s, const child *c) {
+    return !s->stopping || (c == &s->children[WORKER] && s->children[ROUTER].pid && s->status == EXIT_SUCCESS);
+}
+
 static void on_death(supervisor *s, child *c, int status) {
     c->pid = 0;
-    if (s->stopping) return;
+    if (!is_wanted(s, c)) return;
     bool failed_start = WIFEXITED(status) && WEXITSTATUS(status) == EXIT_FAILURE;
     c->n_failed_starts = failed_start ? c->n_failed_starts + 1 : 0;
     /* A first start that fails has said why, and would fail again. A later one may only need time. */
@@ -113,7 +118,8 @@ static void reap(supervisor *s) {
 /* Starts the children that are due, and returns how long nothing else will be. */
 static uint64_t spawn_due(supervisor *s) {
     uint64_t wait_ns = 3600 * SECOND_NS, now_ns = clock_ns();
-    for (child *c = s->children; c < s->children + N_CHILDREN && !s->stopping; c++) {
+    for (child *c = s->children; c < s->children + N_CHILDREN; c++) {
+        if (!is_wanted(s, c)) continue;
         if (!c->pid && c->restart_ns <= now_ns) spawn(s, c);
         if (!c->pid) wait_ns = MIN(wait_ns, c->restart_ns - MIN(c->restart_ns, now_ns));
     }
@@ -123,6 +129,7 @@ static uint64_t spawn_due(supervisor *s) {
 static void run(supervisor *s) {
     while (!s->stopping || s->children[ROUTER].pid) {
         uint64_t wait_ns = spawn_due(s);
+        if (s->stopping && !s->children[ROUTER].pid) break; /* Its fork failed, so no signal will come. */
         struct timespec timeout = {(time_t)(wait_ns / SECOND_NS), (long)(wait_ns % SECOND_NS)};
         int received = sigtimedwait(&s->signals, NULL, &timeout);
         if (received > 0 && received != SIGCHLD) stop(s, EXIT_SUCCESS, SIGTERM);

@@ -56,8 +56,17 @@ def undisturbed(server):
     return output([server.post(COMPLETIONS, **LONG)])
 
 
+def children_of(pid):
+    """The id of each of a supervisor's processes, by role."""
+    children = {}
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            children[Path(f"/proc/{child}/comm").read_text().strip().removeprefix("ballast-")] = int(child)
+    return children
+
+
 def link_folder(server):
-    sockets = {os.readlink(fd) for fd in Path(f"/proc/{server.children()['router']}/fd").iterdir()}
+    sockets = {os.readlink(fd) for fd in Path(f"/proc/{children_of(server.process.pid)['router']}/fd").iterdir()}
     rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
     return next(Path(row[7]).parent for row in rows if f"socket:[{row[6]}]" in sockets and len(row) > 7)
 
@@ -95,7 +104,7 @@ def test_a_killed_router_is_restarted_and_the_worker_drops_its_requests():
         port = free.getsockname()[1]
     with Server(f"--port={port}") as server, server.send_raw(COMPLETIONS, LONG | {"max_tokens": 100_000}):
         wait_for(lambda: server.requests()["running"])
-        before = server.children()
+        before = children_of(server.process.pid)
         os.kill(before["router"], signal.SIGKILL)
         server.await_log("the router died")
         wait_for(healthy)
@@ -132,28 +141,44 @@ def test_a_prefill_longer_than_the_step_timeout_is_healthy(slow_model):
         assert (server.health(), server.requests()["running"]) == (200, 1) and "restarting" not in server.log()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_drains_and_leaves_nothing_behind(undisturbed, number):
+@pytest.mark.parametrize(("number", "for_worker"), [(signal.SIGTERM, signal.SIGCONT), (signal.SIGINT, signal.SIGKILL)])
+def test_a_signal_drains_even_across_a_lost_worker_and_leaves_nothing_behind(undisturbed, number, for_worker):
     with Server() as server:
-        children, folder = server.children(), link_folder(server)
+        children, folder = children_of(server.process.pid), link_folder(server)
         assert folder.stat().st_mode & 0o777 == 0o700
         with frozen_stream(server) as (pid, read):
             server.process.send_signal(number)
             server.await_log("stopping")
-            os.kill(pid, signal.SIGCONT)
+            os.kill(pid, for_worker)
             assert read() == undisturbed
-        assert server.process.wait(60) == 0 and not re.search(" (warn|error) ", server.log())
+        assert server.process.wait(60) == 0
+        assert for_worker == signal.SIGKILL or not re.search(" (warn|error) ", server.log())
         assert not folder.exists() and not any(map(is_running, children.values()))
 
 
 def test_the_children_do_not_outlive_a_killed_supervisor():
     with Server() as server:
-        children, folder = server.children(), link_folder(server)
+        children, folder = children_of(server.process.pid), link_folder(server)
         server.process.kill()
         server.process.wait()
         wait_for(lambda: not any(map(is_running, children.values())))
         (folder / "link").unlink()
         folder.rmdir()
+
+
+def test_a_closed_log_and_an_ignored_sigchld_do_not_disturb_the_supervisor():
+    command = ["env", "--ignore-signal=CHLD", BALLAST, "serve", TINY, "--port=0", "--device=cpu"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("is ready" in line for line in process.stderr)
+            process.stderr.close()
+            first = children_of(process.pid)["worker"]
+            os.kill(first, signal.SIGKILL)
+            wait_for(lambda: children_of(process.pid).get("worker", first) != first)
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
 
 
 def test_a_worker_that_can_no_longer_start_ends_the_server(tmp_path):
