@@ -198,8 +198,8 @@ def test_a_port_in_use_is_named_and_its_owner_unharmed(server):
     [
         ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "(?i)mamba"),
         ({"num_hidden_layers": 3}, r"has no tensor model\.layers\.2\."),
-        ({"num_hidden_layers": 1}, r"tensor model\.layers\.1\.\S+ has no place"),
-        ({"intermediate_size": 96}, r"mlp\.\S+ does not have the shape"),
+        ({"num_hidden_layers": 1}, r"tensor model\.layers\.1\..* has no place"),
+        ({"intermediate_size": 96}, r"mlp\..*shape.*\[96, 32\]"),
     ],
     ids=["architecture", "missing tensor", "extra tensor", "shape"],
 )

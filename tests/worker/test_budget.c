@@ -10,8 +10,18 @@
 static device dev;
 static model_config model;
 static worker_config options;
+static bool mtp;
+static uint64_t weight_bytes;
 static budget b;
 static errmsg err;
+
+static void measure(bool with_mtp) {
+    checkpoint files = {0};
+    mtp = with_mtp;
+    assert_true(checkpoint_open(&files, &options, &model, &err));
+    assert_true(weights_measure(&dev, &model, &files, mtp, &weight_bytes, &err));
+    checkpoint_close(&files);
+}
 
 /* The CPU back end sizes everything; on_gpu only chooses the rules. */
 static void choose(const char *folder, const char *name, bool on_gpu) {
@@ -25,13 +35,14 @@ static void choose(const char *folder, const char *name, bool on_gpu) {
     assert_int_equal(symlink(source, scratch_path(folder, "config.json")), 0);
     assert_true(model_config_read(&model, folder, &err));
     options = worker_defaults;
+    options.folder = folder;
+    options.load_format = LOAD_DUMMY;
     dev.info.host_memory = !on_gpu;
+    measure(false);
 }
 
 static bool plan(uint64_t available) {
-    uint64_t weight_bytes;
-    assert_true(weights_measure(&dev, &model, NULL, false, &weight_bytes, &err));
-    return budget_plan(&b, &options, &model, &dev, weight_bytes, available, &err);
+    return budget_plan(&b, &options, &model, &dev, mtp, weight_bytes, available, &err);
 }
 
 static uint64_t taken(void) { return b.weights + b.activations + b.scratch + b.overhead + b.pool + b.reserve; }
@@ -48,9 +59,12 @@ TEST(sizes_follow_from_the_architecture) {
         choose(*state, models[i].name, true);
         assert_true(plan(140 * GIB));
         assert_in_range(b.weights, 2 * models[i].n_weights, 2 * models[i].n_weights / 100 * 101);
-        assert_in_range(b.shape.page_bytes / OP_PAGE_TOKENS, models[i].kv, models[i].kv + models[i].mtp_kv);
+        assert_int_equal(b.shape.page_bytes, models[i].kv * OP_PAGE_TOKENS);
         assert_in_range(b.sched.state_pages * b.shape.page_bytes, models[i].state, models[i].state / 100 * 110);
         assert_int_equal(b.shape.max_positions, 262144);
+        measure(true);
+        assert_true(plan(140 * GIB));
+        assert_int_equal(b.shape.page_bytes, (models[i].kv + models[i].mtp_kv) * OP_PAGE_TOKENS);
     }
 }
 
@@ -70,11 +84,15 @@ TEST(any_plan_that_passes_fits_and_holds_its_context) {
     int n_passed = 0, n_shortened = 0;
     uint64_t seed = 1;
     for (int i = 0; i < 400; i++) {
-        choose(*state, i % 2 ? "Qwen3.8-27B" : "Qwen3.5-0.8B", i & 2);
-        if (!rng_below(&seed, 3)) options.max_model_len = 2 + (int)rng_below(&seed, 262143);
-        if (!rng_below(&seed, 3)) options.max_seqs = 1 + (int)rng_below(&seed, 4096);
-        if (!rng_below(&seed, 3)) options.pool_bytes = rng_below(&seed, 8192) * MIB;
-        uint64_t available = rng_below(&seed, i % 2 ? 100000 : 10000) * MIB;
+        int kind = i / 50;
+        if (i % 50 == 0) {
+            choose(*state, kind & 1 ? "Qwen3.8-27B" : "Qwen3.5-0.8B", kind & 2);
+            measure(kind & 4);
+        }
+        options.max_model_len = rng_below(&seed, 3) ? 0 : 2 + (int)rng_below(&seed, 262143);
+        options.max_seqs = rng_below(&seed, 3) ? 0 : 1 + (int)rng_below(&seed, 4096);
+        options.pool_bytes = rng_below(&seed, 3) ? 0 : rng_below(&seed, 8192) * MIB;
+        uint64_t available = rng_below(&seed, kind & 1 ? 100000 : 10000) * MIB;
         if (!plan(available)) {
             assert_says(&err, "--kv-cache-memory-bytes");
             continue;

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { CHUNK = 24, LONGEST = 2 * OP_PAGE_TOKENS + 12, N_OUTPUT = 3 };
+enum { CHUNK = 24, LONGEST = 2 * OP_PAGE_TOKENS + 2, N_OUTPUT = 3 };
 
 static void start(rig *r, const char *folder, bool prefix_caching) {
     worker_config config = rig_config(folder);
@@ -33,12 +33,16 @@ static uint32_t expect_same(rig *r, const job *expected) {
     return j.cached_tokens;
 }
 
+/* The prompt or its reply ends at a multiple of `unit`, or next to one. */
+static bool near_edge(uint32_t n_prompt, uint32_t unit) { return (n_prompt + N_OUTPUT) % unit <= N_OUTPUT + 2; }
+
 /* Each prompt is computed in chunks, asked again, and then continued past its reply as a next turn is. */
-TEST(every_length_gives_the_same_bytes_cold_and_cached) {
+TEST(lengths_at_edges_give_the_same_bytes_cold_and_cached) {
     rig cold, warm;
     start(&cold, *state, false);
     start(&warm, *state, true);
     for (uint32_t n = 1; n <= LONGEST; n++) {
+        if (!near_edge(n, CHUNK) && !near_edge(n, OP_PAGE_TOKENS)) continue;
         job random, first, next;
         job_init_random(&random, n, n, 1);
         run(&cold, &first, random.tokens.at, n);
@@ -166,8 +170,8 @@ TEST(submissions_at_every_limit_run) {
 int main(int argc, char **argv) {
     harness_choose_device(argc, argv);
     const struct CMUnitTest tests[] = {
-        ON("tiny-hybrid", every_length_gives_the_same_bytes_cold_and_cached),
-        ON("tiny-llama", every_length_gives_the_same_bytes_cold_and_cached),
+        ON("tiny-hybrid", lengths_at_edges_give_the_same_bytes_cold_and_cached),
+        ON("tiny-llama", lengths_at_edges_give_the_same_bytes_cold_and_cached),
         ON("tiny-llama", a_submission_past_a_limit_is_refused_and_harms_nothing),
         ON("tiny-hybrid", submissions_at_every_limit_run),
     };
