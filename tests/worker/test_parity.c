@@ -1,7 +1,9 @@
 /* The whole model against transformers in FP32, over the whole vocabulary.
  *   test_parity [cpu|cuda]                        the tiny models
+ *   test_parity reference                         the quantised ones, with no rounding of activations
  *   test_parity cpu|cuda FOLDER REFERENCE_FILE    any checkpoint; tests/tools/make_fixtures.py writes the reference */
 #include "common/util.h"
+#include "model/checkpoint/gguf.h"
 #include "model/checkpoint/safetensors.h"
 #include "tests/test.h"
 #include "tests/worker/harness.h"
@@ -13,9 +15,11 @@ typedef struct {
     const char *folder, *reference;
 } subject;
 
-/* CUDA rounds activations to BF16, so there a lead of less than `tie` may be lost. */
-static double max_kl(void) { return harness_on_cpu() ? 1e-5 : 1e-2; }
-static float tie(void) { return harness_on_cpu() ? 1e-4f : 0.25f; }
+/* CUDA rounds activations to BF16, and for quantised weights the CPU rounds them to 8 bits. Then a lead of less than
+ * `tie` may be lost. */
+static bool rounds_activations;
+static double max_kl(void) { return rounds_activations ? 1e-2 : 1e-5; }
+static float tie(void) { return rounds_activations ? 0.25f : 1e-4f; }
 
 static void *read_tensor(const safetensors *set, const char *name, uint32_t *n_rows) {
     const tensor *t = safetensors_find(set, name);
@@ -100,6 +104,10 @@ static void matches_transformers(void **state) {
     tokens.n = tokens.cap = n_prompt;
     for (uint32_t i = 0; i < n_greedy; i++) vec_push(&tokens, greedy[i]);
 
+    model_config model;
+    assert_true(model_config_read(&model, s->folder, &err));
+    rounds_activations =
+        !harness_on_cpu() || ((model.quant.method || gguf_is_path(s->folder)) && !harness_on_reference());
     rig r;
     worker_config config = rig_config(s->folder);
     config.pool_bytes = 0;
@@ -141,5 +149,6 @@ int main(int argc, char **argv) {
                                         GGUF("tiny-gguf-qwen3", "model.gguf"),
                                         GGUF("tiny-gguf-llama", "model-00001-of-00002.gguf")};
     if (harness_on_reference()) return cmocka_run_group_tests(packed, NULL, NULL);
-    return cmocka_run_group_tests(tiny, NULL, NULL);
+    return cmocka_run_group_tests(tiny, NULL, NULL) +
+           (harness_on_cpu() ? cmocka_run_group_tests(packed, NULL, NULL) : 0);
 }

@@ -21,11 +21,12 @@ typedef struct {
     bool handed_over; /* Each request is cancelled on its way, and submitted again with its output so far. */
     int speculation;  /* 0 is off, AUTO adapts, and any other number is a fixed depth. */
     drafter *drafter; /* In place of the model's own. */
+    bool in_brief;
 } condition;
 
 static const condition baseline = {"alone", .alone = true};
 static const condition conditions[] = {
-    {"c8", .alone = false},
+    {"c8", .in_brief = true},
     {"c8, chunks of 1", .max_chunk = 1},
     {"c8, chunks of 7", .max_chunk = 7},
     {"alone, chunks of 7", .alone = true, .max_chunk = 7},
@@ -53,7 +54,24 @@ static const condition conditions[] = {
     {"c8, garbage drafts", .speculation = 4, .drafter = draft_garbage},
 };
 
-static const char *folder;
+/* Between them, the quantised models hold every layout. */
+typedef struct {
+    const char *folder;
+    int quantization;
+    bool brief; /* On CUDA, whose emulator is slow, only the conditions that are `in_brief`. */
+} model;
+
+static const model models[] = {
+    {FIXTURES "/tiny-hybrid", .brief = false},
+    {FIXTURES "/tiny-llama", .brief = false},
+    {FIXTURES "/quantised/fp8", .brief = true},
+    {FIXTURES "/quantised/gptq", .brief = true},
+    {FIXTURES "/quantised/compressed-zeros", .brief = true},
+    {FIXTURES "/tiny-gguf-hybrid/model.gguf", .brief = true},
+    {FIXTURES "/tiny-hybrid", QUANTIZATION_INT4, true},
+};
+
+static const model *subject;
 static job expected[N_JOBS];
 
 /* Prompts end on both sides of page edges, and the longer ones begin alike. */
@@ -88,7 +106,8 @@ static void make_jobs(job *jobs) {
 }
 
 static worker_config config_for(const condition *c) {
-    worker_config config = rig_config(folder);
+    worker_config config = rig_config(subject->folder);
+    config.quantization = subject->quantization;
     config.max_model_len = 104;
     config.prefix_caching = c->cached;
     config.max_chunk = c->max_chunk;
@@ -172,16 +191,19 @@ static int free_baseline(void **state __attribute__((unused))) {
     return 0;
 }
 
-int main(int argc, char **argv) {
-    harness_choose_device(argc, argv);
+static int run_matrix(void) {
     struct CMUnitTest tests[COUNT_OF(conditions)];
     size_t n = 0;
     for (const condition *c = conditions; c < conditions + COUNT_OF(conditions); c++)
-        if (harness_on_cpu() || !c->n_threads)
+        if (harness_on_cpu() || (!c->n_threads && (c->in_brief || !subject->brief)))
             tests[n++] = (struct CMUnitTest){c->name, gives_the_same_bytes, NULL, NULL, (void *)c};
+    return _cmocka_run_group_tests(subject->folder, tests, n, run_baseline, free_baseline);
+}
 
+int main(int argc, char **argv) {
+    harness_choose_device(argc, argv);
     int n_failed = 0;
-    for (const char *const *f = (const char *const[]){FIXTURES "/tiny-hybrid", FIXTURES "/tiny-llama", NULL}; *f; f++)
-        n_failed += _cmocka_run_group_tests(folder = *f, tests, n, run_baseline, free_baseline);
+    for (subject = models; subject < models + COUNT_OF(models); subject++)
+        if (harness_on_cpu() || !subject->brief) n_failed += run_matrix();
     return n_failed;
 }
