@@ -1,4 +1,4 @@
-/* The two 16-bit floating-point formats on the host, one value at a time. Rounding is to nearest even. */
+/* The narrow floating-point formats on the host, one value at a time. Rounding is to nearest even. */
 #pragma once
 
 #include <math.h>
