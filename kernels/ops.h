@@ -54,8 +54,9 @@ typedef struct {
  *
  * KV: page i of a sequence's list holds positions [32 i, 32 i + 32) of every attention layer. Layer l owns the
  * op_kv_layer_bytes at l times that offset, in an order that the back end chooses. Values are of op_info.kv_type or,
- * with fp8_kv, e4m3 with no scale: each is e4m3_from_f32 of the finished key (normed and turned) or value. Every row
- * attends to the stored values, its own included; queries and weights keep their precision.
+ * with fp8_kv, e4m3 with no scale (one per head and position gains little): each is e4m3_from_f32 of the finished key
+ * (normed and turned) or value. Every row attends to the stored values, its own included; queries and weights keep
+ * their precision.
  *
  * A recurrent state: the pages of its list, end to end, form one run of bytes. Gated DeltaNet layer l owns the
  * op_state_layer_bytes at l times that offset: FP32 S [v_heads][k_dim * v_dim], then FP32 [3][conv channels], the

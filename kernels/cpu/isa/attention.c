@@ -14,7 +14,8 @@ enum {
     SPLIT = 256,
     SCORE_STRIDE = SPLIT + OP_ALIGN, /* The gap spreads a tile's rows over the cache's sets. */
     QUERY_STRIDE = MAX_HEAD_DIM + OP_ALIGN,
-    BLOCK_QUERIES = 48,
+    BLOCK_QUERIES = 96,   /* Enough for a round of speculation at the 27B's 6 queries a row, so it reads KV once. */
+    MERGE_PARTS = 4,      /* Tasks that share the merging of one block's splits. */
     MAX_TASKS = 1024,     /* Queued before they are run. */
     MAX_PARTIALS = 2048,  /* Likewise. */
     TASKS_PER_THREAD = 4, /* With fewer blocks than this, their splits become tasks. */
@@ -42,7 +43,8 @@ typedef struct {
 typedef struct {
     partial partials[MAX_PARTIALS];
     block blocks[MAX_TASKS];
-    merged merged[]; /* [row][head]; the mixed values that go with them are in y. */
+    int merges[MAX_TASKS]; /* The first queued split of each block that has them. */
+    merged merged[];       /* [row][head]; the mixed values that go with them are in y. */
 } shared_scratch;
 
 typedef struct {
@@ -53,7 +55,7 @@ typedef struct {
     float *y, *qkv; /* With no y, the rows hold only k and v. */
     int dim, group;
     shared_scratch *shared;
-    int n_blocks, n_partials;
+    int n_blocks, n_partials, n_merges;
 } attention_job;
 
 static int most_queries(const op_attention_shape *a) { return MAX(BLOCK_QUERIES, a->n_heads / a->n_kv_heads); }
@@ -61,10 +63,11 @@ static int most_queries(const op_attention_shape *a) { return MAX(BLOCK_QUERIES,
 scratch_size cpu_attention_scratch(const op_shape *shape) {
     size_t query_bytes = sizeof(partial) + sizeof(float) * (QUERY_STRIDE + SCORE_STRIDE);
     return (scratch_size){sizeof(shared_scratch) + sizeof(merged) * shape->max_rows * shape->attention.n_heads,
-                          most_queries(&shape->attention) * query_bytes};
+                          most_queries(&shape->attention) * query_bytes +
+                              (shape->fp8_kv ? sizeof(uint16_t) * 2 * SPLIT * MAX_HEAD_DIM : 0)};
 }
 
-static char *keys_at(const attention_job *job, const op_seq *seq, int kv_head, int position) {
+static void *keys_at(const attention_job *job, const op_seq *seq, int kv_head, int position) {
     return host_kv_head(job->shape, job->batch, seq, job->layer->index, kv_head, position);
 }
 
@@ -150,7 +153,7 @@ static void prepare_row(const void *context, int row, int thread) {
 
 /* The pages of a split, and those of the next, whose keys are prefetched while this one's values are mixed. */
 typedef struct {
-    const char *pages[2 * SPLIT / OP_PAGE_TOKENS];
+    const uint16_t *pages[2 * SPLIT / OP_PAGE_TOKENS];
     int dim;
 } split_pages;
 
@@ -158,46 +161,32 @@ static int last_position(const attention_job *job, const block *b, int query) {
     return b->seq->position + b->first_row - b->seq->first_row + query / job->group;
 }
 
-/* Adds the vector at `at`, and the one `to_right` values on. `size` is the bytes of a value, and a constant. */
-INLINE void add_kv(tile *t, int height, const float *x, int x_stride, int size, const char *at, int to_right) {
-    vec left, right;
-    if (size == 1) {
-        vec_load_e4m3_pair(at, to_right, &left, &right);
-    } else {
-        left = vec_load_f16(at);
-        right = vec_load_f16(at + to_right * size);
-    }
-    tile_add(t, height, x, x_stride, left, right);
-}
-
 /* Scores TILE_COLUMNS positions from `first`, and prefetches as large a share of the page's values. */
-INLINE void score_tile(int height, int size, float *scores, const float *queries, const split_pages *kv, int first) {
+INLINE void score_tile(int height, float *scores, const float *queries, const split_pages *kv, int first) {
     int slot = first % OP_PAGE_TOKENS, dim = kv->dim;
-    const char *page = kv->pages[first / OP_PAGE_TOKENS], *keys = page + slot * size;
-    const char *ahead = page + (OP_PAGE_TOKENS + slot) * dim * size;
+    const uint16_t *page = kv->pages[first / OP_PAGE_TOKENS], *keys = page + slot;
+    const uint16_t *ahead = page + (OP_PAGE_TOKENS + slot) * dim;
     tile t;
     tile_clear(&t, height);
-    for (int d = 0; d < dim; d++, keys += OP_PAGE_TOKENS * size, ahead += TILE_COLUMNS * size) {
+    for (int d = 0; d < dim; d++, keys += OP_PAGE_TOKENS, ahead += TILE_COLUMNS) {
         prefetch(ahead);
-        add_kv(&t, height, queries + d, QUERY_STRIDE, size, keys, LANES);
+        tile_add(&t, height, queries + d, QUERY_STRIDE, vec_load_f16(keys), vec_load_f16(keys + LANES));
     }
     tile_store(&t, height, scores + first, SCORE_STRIDE, true);
 }
 
 /* Mixes elements d to d + TILE_COLUMNS of the first n values. It reads no later ones, which may be NaN. */
-INLINE void mix_tile(int height, int size, partial *out, const float *weights, const split_pages *kv, int n, int d) {
-    bool with_right = LANES < OP_ALIGN || d + LANES < kv->dim;
-    int left = value_offset(kv->dim, d), to_right = LANES < OP_ALIGN ? LANES : with_right * LANES * OP_PAGE_TOKENS;
+INLINE void mix_tile(int height, partial *out, const float *weights, const split_pages *kv, int n, int d) {
+    bool with_right = d + LANES < kv->dim;
+    int left = value_offset(kv->dim, d), to_right = with_right ? value_offset(kv->dim, d + LANES) - left : 0;
     tile t;
     tile_clear(&t, height);
     for (int first = 0; first < n; first += OP_PAGE_TOKENS) {
-        const char *values = kv->pages[first / OP_PAGE_TOKENS] + left * size;
-        const char *ahead = kv->pages[(first + SPLIT) / OP_PAGE_TOKENS] + d * OP_PAGE_TOKENS * size;
-        for (int i = first; i < MIN(first + OP_PAGE_TOKENS, n); i++) {
+        const uint16_t *values = kv->pages[first / OP_PAGE_TOKENS] + left;
+        const uint16_t *ahead = kv->pages[(first + SPLIT) / OP_PAGE_TOKENS] + d * OP_PAGE_TOKENS;
+        for (int i = first; i < MIN(first + OP_PAGE_TOKENS, n); i++, values += OP_ALIGN, ahead += TILE_COLUMNS) {
             prefetch(ahead);
-            add_kv(&t, height, weights + i, SCORE_STRIDE, size, values, to_right);
-            values += OP_ALIGN * size;
-            ahead += TILE_COLUMNS * size;
+            tile_add(&t, height, weights + i, SCORE_STRIDE, vec_load_f16(values), vec_load_f16(values + to_right));
         }
     }
     tile_store(&t, height, out->mixed + d, sizeof *out / sizeof(float), with_right);
@@ -225,18 +214,31 @@ static int n_visible(const attention_job *job, const block *b, int split, int qu
     return MAX(0, MIN(n, SPLIT));
 }
 
-INLINE void attend_values_of(int size, const attention_job *job, const block *b, int split, const float *queries,
-                             float *scores, partial *out) {
+/* Points the pages of the first n positions at F16 copies. That is no slower than converting in the tile, even
+ * for one tile. The prefetch of the next split's F16 keys then covers its e4m3 keys and values. */
+static void widen_pages(split_pages *kv, int n, uint16_t *to) {
+    int n_values = 2 * OP_PAGE_TOKENS * kv->dim;
+    for (int page = 0; page < DIV_UP(n, OP_PAGE_TOKENS); page++, to += n_values) {
+        const char *from = (const char *)kv->pages[page];
+        UNROLLED for (int i = 0; i < n_values; i += TILE_COLUMNS) widen_e4m3(to + i, from + i);
+        kv->pages[page] = to;
+    }
+}
+
+/* The room for widened pages follows the scores. */
+static void attend_split(const attention_job *job, const block *b, int split, const float *queries, float *scores,
+                         partial *out) {
     int n_queries = b->n_rows * job->group, n_tiles = DIV_UP(n_queries, TILE_ROWS);
     int n = n_visible(job, b, split, n_queries - 1), last = last_position(job, b, n_queries - 1);
     split_pages kv = {.dim = job->dim};
     for (int i = 0; i < (int)COUNT_OF(kv.pages); i++)
         kv.pages[i] = keys_at(job, b->seq, b->kv_head, MIN(split * SPLIT + i * OP_PAGE_TOKENS, last));
+    if (job->shape->fp8_kv) widen_pages(&kv, n, (uint16_t *)(scores + n_queries * SCORE_STRIDE));
 
     for (int first = 0; first < n; first += TILE_COLUMNS) {
         for (int i = 0, q = 0, end; i < n_tiles; i++, q = end) {
             end = part_start(i + 1, n_queries, n_tiles);
-#define SCORE(height) score_tile(height, size, scores + q * SCORE_STRIDE, queries + q * QUERY_STRIDE, &kv, first)
+#define SCORE(height) score_tile(height, scores + q * SCORE_STRIDE, queries + q * QUERY_STRIDE, &kv, first)
             FOR_TILE_HEIGHT(end - q, SCORE)
         }
     }
@@ -244,18 +246,10 @@ INLINE void attend_values_of(int size, const attention_job *job, const block *b,
     for (int d = 0; d < job->dim; d += TILE_COLUMNS) {
         for (int i = 0, q = 0, end; i < n_tiles; i++, q = end) {
             end = part_start(i + 1, n_queries, n_tiles);
-#define MIX(height) mix_tile(height, size, out + q, scores + q * SCORE_STRIDE, &kv, n, d)
+#define MIX(height) mix_tile(height, out + q, scores + q * SCORE_STRIDE, &kv, n, d)
             FOR_TILE_HEIGHT(end - q, MIX)
         }
     }
-}
-
-static void attend_split(const attention_job *job, const block *b, int split, const float *queries, float *scores,
-                         partial *out) {
-    if (job->shape->fp8_kv)
-        attend_values_of(1, job, b, split, queries, scores, out);
-    else
-        attend_values_of(2, job, b, split, queries, scores, out);
 }
 
 /* ---- Merging ---- */
@@ -268,11 +262,11 @@ static void merge_partial(float *y, merged *sum, const partial *part, int dim) {
     *sum = (merged){largest, sum->total * scales[0] + part->total * scales[1]};
 }
 
-/* A query's first split starts its output, and its last finishes it. */
-static void merge_split(const attention_job *job, const block *b, int split, const partial *parts) {
+/* Of queries [first, end). A query's first split starts its output, and its last finishes it. */
+static void merge_split(const attention_job *job, const block *b, int split, const partial *parts, int first, int end) {
     const op_attention_shape *a = &job->shape->attention;
     int dim = job->dim;
-    for (int q = 0; q < b->n_rows * job->group; q++) {
+    for (int q = first; q < end; q++) {
         int last_split = last_position(job, b, q) / SPLIT;
         if (split > last_split) continue;
         int row = b->first_row + q / job->group, head = b->kv_head * job->group + q % job->group;
@@ -313,29 +307,30 @@ static void attend_block(const void *context, int task, int thread) {
     }
     for (int split = 0; split < count_splits(job, b); split++) {
         attend_split(job, b, split, queries, scores, parts);
-        merge_split(job, b, split, parts);
+        merge_split(job, b, split, parts, 0, n_queries);
     }
 }
 
-/* The first queued split of a block merges all of that block's. */
 static void merge_block(const void *context, int task, int thread) {
     (void)thread;
     const attention_job *job = context;
-    const block *b = &job->shared->blocks[task], *end = job->shared->blocks + job->n_blocks;
-    if (b->split == OP_NONE || (task > 0 && b->split > 0)) return;
-    do merge_split(job, b, b->split, b->partials);
-    while (++b < end && b->split > 0);
+    const block *b = &job->shared->blocks[job->shared->merges[task / MERGE_PARTS]];
+    int part = task % MERGE_PARTS, n_queries = b->n_rows * job->group;
+    int first = part_start(part, n_queries, MERGE_PARTS), end = part_start(part + 1, n_queries, MERGE_PARTS);
+    do merge_split(job, b, b->split, b->partials, first, end);
+    while (++b < job->shared->blocks + job->n_blocks && b->split > 0);
 }
 
 static void run_queued(attention_job *job) {
     pool_run(job->cpu->pool, attend_block, job, job->n_blocks);
-    if (job->n_partials) pool_run(job->cpu->pool, merge_block, job, job->n_blocks);
-    job->n_blocks = job->n_partials = 0;
+    if (job->n_merges) pool_run(job->cpu->pool, merge_block, job, job->n_merges * MERGE_PARTS);
+    job->n_blocks = job->n_partials = job->n_merges = 0;
 }
 
 static void queue(attention_job *job, block b, int split) {
     int n_partials = split == OP_NONE ? 0 : b.n_rows * job->group;
     if (job->n_blocks == MAX_TASKS || job->n_partials + n_partials > MAX_PARTIALS) run_queued(job);
+    if (split == 0 || (split > 0 && !job->n_blocks)) job->shared->merges[job->n_merges++] = job->n_blocks;
     b.split = split;
     b.partials = job->shared->partials + job->n_partials;
     job->shared->blocks[job->n_blocks++] = b;

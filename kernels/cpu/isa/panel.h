@@ -39,7 +39,7 @@ INLINE void step_load(panel_type type, const char *step, vec *left, vec *right) 
         *left = vec_load_f16(step);
         *right = vec_load_f16(step + sizeof(hvec));
     } else if (type == PANEL_FP8) {
-        vec_load_e4m3_pair(step, LANES, left, right);
+        vec_load_e4m3_pair(step, left, right);
     } else {
         *left = vec_load(step);
         *right = vec_load(step + sizeof(vec));

@@ -78,30 +78,26 @@ INLINE void vec_store_f16(void *to, vec v) {
 }
 #endif
 
-/* Two vectors of e4m3, at `from` and `to_right` bytes on; with fewer than 16 lanes, to_right is LANES. Moved into
- * place, the bits are the F16 of the value divided by VEC_E4M3_UNIT, subnormals too; the caller makes up for that.
- * NaN is read as 480. */
+/* Makes F16 of 2 * LANES e4m3 values. Moved into place, the bits are those of the value divided by VEC_E4M3_UNIT,
+ * subnormals too; the caller makes up for that. NaN is read as 480. */
 #define VEC_E4M3_UNIT 256.0f
-#if defined(__AVX2__) && LANES == 8
-INLINE void vec_load_e4m3_pair(const char *from, int to_right, vec *left, vec *right) {
-    (void)to_right;
-    __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)from));
-    __m256i halves = _mm256_slli_epi16(wide, 7) & _mm256_set1_epi16(~0x4000);
-    *left = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-    *right = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
-}
+INLINE void widen_e4m3(uint16_t *restrict to, const char *restrict from) {
+#if defined(__AVX2__) && LANES > 4
+    for (int i = 0; i < 2 * LANES; i += 16) {
+        __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)(from + i)));
+        _mm256_storeu_si256((void *)(to + i), _mm256_slli_epi16(wide, 7) & _mm256_set1_epi16(~0x4000));
+    }
 #else
-INLINE vec vec_load_e4m3(const char *from) {
-    int8_t codes __attribute__((vector_size(LANES)));
-    memcpy(&codes, from, sizeof codes);
-    hvec halves = __builtin_convertvector(codes, hvec) << 7 & 0xbfff;
-    return vec_load_f16(&halves);
-}
-INLINE void vec_load_e4m3_pair(const char *from, int to_right, vec *left, vec *right) {
-    *left = vec_load_e4m3(from);
-    *right = vec_load_e4m3(from + to_right);
-}
+    for (int i = 0; i < 2 * LANES; i++) to[i] = (uint16_t)((uint16_t)(int8_t)from[i] << 7 & 0xbfff);
 #endif
+}
+
+INLINE void vec_load_e4m3_pair(const char *from, vec *left, vec *right) {
+    uint16_t halves[2 * LANES];
+    widen_e4m3(halves, from);
+    *left = vec_load_f16(halves);
+    *right = vec_load_f16(halves + LANES);
+}
 
 /* Lane i of the result is lane i ^ distance of v. */
 #define XOR_4(d, i) ((i) ^ (d)) % LANES, (((i) + 1) ^ (d)) % LANES, (((i) + 2) ^ (d)) % LANES, (((i) + 3) ^ (d)) % LANES
