@@ -23,6 +23,7 @@ struct attention_args {
     op_attention_layer layer;
     op_batch batch;
     attention_plan plan;
+    bool fp8;
     float eps, score_scale;
     int width, query_stride; /* Elements from one row of qkv to the next, and from one query to the next. */
     size_t page_bytes, layer_offset;
@@ -74,12 +75,12 @@ __device__ __forceinline__ void turn(float8 &x, const store_memory *memory, cons
     }
 }
 
-/* q = rope(norm(q)) in place; rope(norm(k)) and v go to the row's page. Each is rounded to BF16 once.
+/* q = rope(norm(q)) in place; rope(norm(k)) and v go to the row's page. Each is rounded once, to BF16 or FP8.
  *
  * Block (1 + row, y) takes a run of the row's q, k and v heads, and a thread takes 8 elements. Their squares are added
  * first to last, and then across the head's lanes by group_sum. Block (0, 0) makes the plan meanwhile.
  * For `store_kv` there are no query heads and no plan. */
-__global__ void __launch_bounds__(STORE_THREADS) store_and_plan(const __grid_constant__ attention_args a) {
+__global__ void __launch_bounds__(STORE_THREADS, 4) store_and_plan(const __grid_constant__ attention_args a) {
     store_memory *memory = shared_memory<store_memory>();
     if (blockIdx.x == 0) {
         if (blockIdx.y == 0 && a.plan.counts) make_plan(a.plan, a.batch, &memory->tally);
@@ -110,11 +111,13 @@ __global__ void __launch_bounds__(STORE_THREADS) store_and_plan(const __grid_con
     __syncthreads();
     if (value < 0) turn(x, memory, memory->rope.heads + 8 * (threadIdx.x - chunk), 8 * chunk, half);
 
-    if (key < 0)
-        store8(mine, x);
-    else if (exists)
-        store_in_page(head_page(a, dim, page_id, value < 0 ? key : value), dim, position % OP_PAGE_TOKENS,
-                      value < 0 ? KEYS : VALUES, chunk, x);
+    if (key < 0) return store8(mine, x);
+    if (!exists) return;
+    uint4 *page = head_page(a, a.fp8 ? dim / 2 : dim, page_id, value < 0 ? key : value);
+    if (a.fp8)
+        store_in_fp8_page(page, dim, position % OP_PAGE_TOKENS, value < 0 ? KEYS : VALUES, chunk, x);
+    else
+        store_in_page(page, dim, position % OP_PAGE_TOKENS, value < 0 ? KEYS : VALUES, chunk, x);
 }
 
 /* ---- The tasks ---- */
@@ -134,8 +137,14 @@ struct __align__(128) attend_header {
     float4 *totals;
     tile_query queries[SM_WARPS * WARP_QUERIES];
 
-    __device__ __forceinline__ uint4 *stage(int dim, unsigned page) {
-        return reinterpret_cast<uint4 *>(this + 1) + page % STAGES * page_pieces(dim);
+    /* Where the tensor cores read a page. With FP8 there are two such stages, and pages arrive in the third's halves.
+     */
+    __device__ __forceinline__ uint4 *stage(int dim, bool fp8, unsigned page) {
+        return reinterpret_cast<uint4 *>(this + 1) + (fp8 ? page % 2 : page % STAGES) * page_pieces(dim);
+    }
+
+    __device__ __forceinline__ uint4 *fp8_stage(int dim, unsigned page) {
+        return reinterpret_cast<uint4 *>(this + 1) + (4 + page % 2) * page_pieces(dim / 2);
     }
 
     __device__ __forceinline__ tile_query &lane_query(int half) { return queries[threadIdx.x / 4 * 2 + half]; }
@@ -150,25 +159,42 @@ constexpr __host__ __device__ size_t attend_base_bytes(int dim) {
     return sizeof(attend_header) + sizeof(uint4) * STAGES * page_pieces(dim);
 }
 
-/* Positions that no query of the task sees may never have been written, so they arrive as zeros.
- * Past the task's last page it commits an empty group, so that every wait counts the same. */
+/* Calls visit(piece, run) for this thread's pieces of a page, where `run` is the first of the piece's 8 positions. */
+template <int Dim, typename Visit> __device__ __forceinline__ void visit_pieces(Visit visit) {
+#pragma unroll 1
+    for (int piece = threadIdx.x; piece < piece_index(Dim, 8, KEYS, 0); piece += blockDim.x) {
+#pragma unroll
+        for (int run = 0; run < OP_PAGE_TOKENS; run += 8) visit(piece + piece_index(Dim, run, KEYS, 0), run);
+    }
+}
+
+/* Positions that no query of the task sees may never have been written, so they arrive as zeros. */
+template <int Dim>
+__device__ __forceinline__ void copy_page(const attention_args &a, const attention_task &task, uint4 *to, int page,
+                                          uint32_t page_id) {
+    const uint4 *from = head_page(a, Dim, page_id, task.kv_head);
+    int n_visible = task.end_position - page * OP_PAGE_TOKENS - threadIdx.x % 8; /* From this thread's first. */
+    visit_pieces<Dim>([&](int piece, int run) { ptx_cp_async(to + piece, from + piece, run < n_visible); });
+}
+
+/* Past the task's last page it commits an empty group, so that every wait counts the same. */
 template <int Dim>
 __device__ __forceinline__ void fetch_page(const attention_args &a, attend_header &h, int page, uint32_t page_id) {
-    const attention_task &task = h.task;
-    if (page < task.end_page) {
-        const uint4 *from = head_page(a, Dim, page_id, task.kv_head);
-        uint4 *to = h.stage(Dim, page);
-        int n_visible = task.end_position - page * OP_PAGE_TOKENS - threadIdx.x % 8; /* From this thread's first. */
-#pragma unroll 1
-        for (int piece = threadIdx.x; piece < piece_index(Dim, 8, KEYS, 0); piece += blockDim.x) {
-#pragma unroll
-            for (int run = 0; run < OP_PAGE_TOKENS; run += 8) {
-                int offset = piece_index(Dim, run, KEYS, 0);
-                ptx_cp_async(to + piece + offset, from + piece + offset, run < n_visible);
-            }
-        }
+    if (page < h.task.end_page) {
+        if (a.fp8)
+            copy_page<Dim / 2>(a, h.task, h.fp8_stage(Dim, page), page, page_id);
+        else
+            copy_page<Dim>(a, h.task, h.stage(Dim, false, page), page, page_id);
     }
     ptx_cp_async_commit();
+}
+
+/* A thread widens the pieces that it fetched, so this needs no barrier of its own. In decoding, the warps that have no
+ * queries do most of it while the others attend to the page before. */
+template <int Dim> __device__ __forceinline__ void widen_page(attend_header &h, int page) {
+    const uint4 *from = h.fp8_stage(Dim, page);
+    uint4 *to = h.stage(Dim, true, page);
+    visit_pieces<Dim / 2>([&](int piece, int) { widen_piece(to, piece, from[piece]); });
 }
 
 __device__ __forceinline__ uint32_t page_id_of(const attention_args &a, const attention_task &task, int page) {
@@ -267,12 +293,14 @@ template <int Dim> __device__ __forceinline__ void run_task(const attention_args
         tile.start_split();
         for (int end = min(page + split_pages_at(page), task.end_page); page < end; page++) {
             ptx_cp_async_wait<STAGES - 2>();
+            if (a.fp8) widen_page<Dim>(h, page);
             __syncthreads(); /* This page has landed, and no warp still reads the one before. */
             fetch_page<Dim>(a, h, page + 2, next_id);
             next_id = page_id_of(a, task, page + 3);
             if (!has_queries) continue;
             int last = task.position - page * OP_PAGE_TOKENS; /* For the sequence's first row. */
-            tile.attend(h.stage(Dim, page), {last + h.lane_query(0).row, last + h.lane_query(1).row}, a.score_scale);
+            tile.attend(h.stage(Dim, a.fp8, page), {last + h.lane_query(0).row, last + h.lane_query(1).row},
+                        a.score_scale);
         }
         if (!has_queries) continue;
         tile.end_split();
@@ -411,6 +439,7 @@ attention_args store_args(const op_shape *shape, op_attention_shape heads, op_ac
     a.shape = heads;
     a.layer = *layer;
     a.batch = *batch;
+    a.fp8 = shape->fp8_kv;
     a.eps = shape->eps;
     a.width = op_attention_width(&heads);
     a.query_stride = heads.gated ? 2 * heads.head_dim : heads.head_dim;
@@ -432,7 +461,6 @@ size_t cuda_attention_scratch_bytes(const op_shape *shape) { return lay_out_scra
 
 bool cuda_attention_prepare(const op_shape *shape, errmsg *err) {
     int dim = shape->attention.head_dim;
-    if (shape->fp8_kv) return err_set(err, "--kv-cache-dtype fp8 does not run on CUDA");
     if (!attend_for(dim))
         return err_set(err, "attention on CUDA needs a head_dim of 32, 64, 128 or 256, and this model's is %d", dim);
     return allow_shared(attend_for(dim), MAX(shared_limit(), attend_base_bytes(dim)), err);

@@ -6,10 +6,15 @@
  *     uint4 [4 runs of 8 positions][K, V][head_dim / 8 matrices][8 positions]
  *
  * Word t of a position's piece in matrix 4 j + i holds its elements 32 j + 8 t + 2 i and the next. That gives lane
- * 4 g + t the eight consecutive elements from 32 j + 8 t, of the queries and of the results, for rows g and g + 8. */
+ * 4 g + t the eight consecutive elements from 32 j + 8 t, of the queries and of the results, for rows g and g + 8.
+ *
+ * An FP8 page is laid out as a BF16 one of half the head size. Its piece for matrix m holds those for matrices 2 m and
+ * 2 m + 1, in its even and odd bytes, and is widened to them in shared memory. */
 #pragma once
 
 #include "kernels/cuda/ptx.cuh"
+
+#include <cuda_fp8.h>
 
 static_assert(OP_PAGE_TOKENS == 32, "A page is two steps of the product of weights and values.");
 
@@ -33,6 +38,37 @@ static __device__ __forceinline__ void store_in_page(uint4 *page, int dim, int p
         uint4 *piece = page + piece_index(dim, position, part, chunk / 4 * 4 + i);
         reinterpret_cast<uint32_t *>(piece)[chunk % 4] = bf16_pack(x.v[2 * i], x.v[2 * i + 1]);
     }
+}
+
+static __device__ __forceinline__ uint32_t e4m3_pack(float low, float high) {
+    return __nv_cvt_float2_to_fp8x2(make_float2(low, high), __NV_SATFINITE, __NV_E4M3);
+}
+
+static __device__ __forceinline__ void store_in_fp8_page(uint4 *page, int dim, int position, kv_part part, int chunk,
+                                                         const float8 &x) {
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        uint4 *piece = page + piece_index(dim / 2, position, part, chunk / 4 * 2 + i);
+        const float *v = x.v + 4 * i;
+        reinterpret_cast<uint32_t *>(piece)[chunk % 4] = e4m3_pack(v[0], v[2]) | e4m3_pack(v[1], v[3]) << 16;
+    }
+}
+
+/* Moved into place, the bits of a word's odd bytes are BF16 values of 2^-120 times theirs, subnormals too. */
+static __device__ __forceinline__ uint32_t widen_odd_bytes(uint32_t codes, uint32_t scale) {
+    return ptx_bf16_multiply((codes & 0x80008000u) | (codes >> 4 & 0x07f007f0u), scale);
+}
+
+/* Exactly, but that one NaN spreads to the rest of its piece, which is all of one position's key or value. */
+static __device__ __forceinline__ void widen_piece(uint4 *page, int fp8_piece, uint4 c) {
+    auto carry = [](uint32_t codes) { return (codes & 0x7f7f7f7fu) + 0x01010101u; };
+    bool has_nan = (carry(c.x) | carry(c.y) | carry(c.z) | carry(c.w)) & 0x80808080u;
+    uint32_t scale = has_nan ? 0x7fff7fffu : 0x7b807b80u;
+    uint4 *to = page + fp8_piece + (fp8_piece & ~7);
+    to[0] = make_uint4(widen_odd_bytes(c.x << 8, scale), widen_odd_bytes(c.y << 8, scale),
+                       widen_odd_bytes(c.z << 8, scale), widen_odd_bytes(c.w << 8, scale));
+    to[8] = make_uint4(widen_odd_bytes(c.x, scale), widen_odd_bytes(c.y, scale), widen_odd_bytes(c.z, scale),
+                       widen_odd_bytes(c.w, scale));
 }
 
 /* ---- Folding. Over some positions, with scores s in units of log 2, a query's result is three things:

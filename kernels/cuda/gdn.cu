@@ -211,20 +211,27 @@ template <int KeyDim> struct row_inputs {
     gdn_gates gates;
 };
 
-/* Adds across the 8 lanes that share columns, at XOR distances 16, 8 and 4. */
-__device__ __forceinline__ void sum_rows(float (&x)[4]) {
-#pragma unroll
-    for (int distance = WARP / 2; distance >= 4; distance /= 2) {
-#pragma unroll
-        for (int c = 0; c < 4; c++) x[c] += __shfl_xor_sync(ALL_LANES, x[c], distance);
-    }
+/* A float4 is a lane's four columns. */
+
+__device__ __forceinline__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+__device__ __forceinline__ float4 operator*(float a, float4 b) { return {a * b.x, a * b.y, a * b.z, a * b.w}; }
+
+__device__ __forceinline__ float4 fma4(float a, float4 b, float4 c) {
+    return {fmaf(a, b.x, c.x), fmaf(a, b.y, c.y), fmaf(a, b.z, c.z), fmaf(a, b.w, c.w)};
 }
 
-/* The same sums with a third of the shuffles, where one lane is enough for each: lane l gets that of x[l / 8]. */
-__device__ __forceinline__ float scatter_rows(const float (&x)[4]) {
+/* Adds across the 8 lanes that share columns, at XOR distances 16, 8 and 4. */
+__device__ __forceinline__ float4 sum_rows(float4 x) {
+#pragma unroll
+    for (int distance = WARP / 2; distance >= 4; distance /= 2) x = x + ptx_shuffle_xor(x, distance);
+    return x;
+}
+
+/* The same sums with a third of the shuffles, where one lane is enough for each: lane l gets that of column l / 8. */
+__device__ __forceinline__ float scatter_rows(float4 x) {
     bool upper = threadIdx.x & 16, odd = threadIdx.x & 8;
-    float first = (upper ? x[2] : x[0]) + __shfl_xor_sync(ALL_LANES, upper ? x[0] : x[2], 16);
-    float second = (upper ? x[3] : x[1]) + __shfl_xor_sync(ALL_LANES, upper ? x[1] : x[3], 16);
+    float2 other = ptx_shuffle_xor(upper ? make_float2(x.x, x.y) : make_float2(x.z, x.w), 16);
+    float first = (upper ? x.z : x.x) + other.x, second = (upper ? x.w : x.y) + other.y;
     float sum = (odd ? second : first) + __shfl_xor_sync(ALL_LANES, odd ? first : second, 8);
     return sum + __shfl_xor_sync(ALL_LANES, sum, 4);
 }
@@ -232,7 +239,7 @@ __device__ __forceinline__ float scatter_rows(const float (&x)[4]) {
 /* One lane's part of S. */
 template <int KeyDim> struct lane_state {
     static constexpr int ROWS = KeyDim / 8;
-    float s[ROWS][4];
+    float4 s[ROWS];
 
     __device__ __forceinline__ static float4 *in_head(float *head, int column) {
         return reinterpret_cast<float4 *>(head) + column / WARP_COLUMNS * ROWS * WARP + threadIdx.x % WARP;
@@ -240,53 +247,51 @@ template <int KeyDim> struct lane_state {
 
     __device__ __forceinline__ void load(const float4 *from) { /* NULL for the empty state. */
 #pragma unroll
-        for (int r = 0; r < ROWS; r++) {
-            float4 x = from ? from[r * WARP] : make_float4(0, 0, 0, 0);
-            s[r][0] = x.x, s[r][1] = x.y, s[r][2] = x.z, s[r][3] = x.w;
-        }
+        for (int r = 0; r < ROWS; r++) s[r] = from ? from[r * WARP] : make_float4(0, 0, 0, 0);
     }
 
     __device__ __forceinline__ void store(float4 *to) const {
 #pragma unroll
-        for (int r = 0; r < ROWS; r++) to[r * WARP] = make_float4(s[r][0], s[r][1], s[r][2], s[r][3]);
+        for (int r = 0; r < ROWS; r++) to[r * WARP] = s[r];
     }
 
-    __device__ __forceinline__ static void load_rows(float (&x)[ROWS], const float4 *vector) {
-#pragma unroll
-        for (int i = 0; i < ROWS / 4; i++) {
-            float4 four = vector[8 * i + threadIdx.x % WARP / 4];
-            x[4 * i] = four.x, x[4 * i + 1] = four.y, x[4 * i + 2] = four.z, x[4 * i + 3] = four.w;
-        }
+    /* The elements of q or k that meet s[r] to s[r + 3]. */
+    __device__ __forceinline__ static float4 four_rows(const float4 *vector, int r) {
+        return vector[2 * r + threadIdx.x % WARP / 4];
     }
 
     /* This lane's share of S' x. */
-    __device__ __forceinline__ void project(float (&sums)[4], const float (&x)[ROWS]) const {
+    __device__ __forceinline__ float4 project(const float4 *vector) const {
+        float4 sums = {};
 #pragma unroll
-        for (int i = 0; i < 4 * ROWS; i++) sums[i % 4] = fmaf(s[i / 4][i % 4], x[i / 4], i < 4 ? 0 : sums[i % 4]);
+        for (int r = 0; r < ROWS; r += 4) {
+            float4 x = four_rows(vector, r);
+            sums = fma4(x.w, s[r + 3], fma4(x.z, s[r + 2], fma4(x.y, s[r + 1], fma4(x.x, s[r], sums))));
+        }
+        return sums;
     }
 
     /* Only S' k, delta and one multiply-add lie between one row and the next: the decay and the output do not. */
     __device__ __forceinline__ void advance(const row_inputs<KeyDim> &in, int block_column) {
-        float k[ROWS], recalled[4], delta[4];
-        load_rows(k, in.k);
+        float4 k[ROWS / 4];
+#pragma unroll
+        for (int r = 0; r < ROWS; r += 4) k[r / 4] = four_rows(in.k, r);
         uint2 pairs = in.v[block_column / 4];
-        float v[4] = {bf16_low(pairs.x), bf16_high(pairs.x), bf16_low(pairs.y), bf16_high(pairs.y)};
+        float4 v = {bf16_low(pairs.x), bf16_high(pairs.x), bf16_low(pairs.y), bf16_high(pairs.y)};
         float alpha = in.gates.alpha, beta = in.gates.beta;
-        project(recalled, k);
-        sum_rows(recalled);
+        float4 delta = beta * fma4(-alpha, sum_rows(project(in.k)), v);
 #pragma unroll
-        for (int c = 0; c < 4; c++) delta[c] = beta * fmaf(-alpha, recalled[c], v[c]);
-#pragma unroll
-        for (int i = 0; i < 4 * ROWS; i++) s[i / 4][i % 4] = fmaf(k[i / 4], delta[i % 4], alpha * s[i / 4][i % 4]);
+        for (int r = 0; r < ROWS; r += 4) {
+            float4 x = k[r / 4];
+            s[r] = fma4(x.x, delta, alpha * s[r]);
+            s[r + 1] = fma4(x.y, delta, alpha * s[r + 1]);
+            s[r + 2] = fma4(x.z, delta, alpha * s[r + 2]);
+            s[r + 3] = fma4(x.w, delta, alpha * s[r + 3]);
+        }
     }
 
     /* The o of column lane / 8 among the lane's four. */
-    __device__ __forceinline__ float output(const row_inputs<KeyDim> &in) const {
-        float q[ROWS], o[4];
-        load_rows(q, in.q);
-        project(o, q);
-        return scatter_rows(o);
-    }
+    __device__ __forceinline__ float output(const row_inputs<KeyDim> &in) const { return scatter_rows(project(in.q)); }
 };
 
 template <int KeyDim>

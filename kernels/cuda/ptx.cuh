@@ -61,6 +61,23 @@ template <int Pending> static __device__ __forceinline__ void ptx_cp_async_wait(
     asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
 }
 
+/* Two products, rounded to nearest even. Subnormals are kept. sm_80 has only the multiply-add, so this adds -0. */
+static __device__ __forceinline__ uint32_t ptx_bf16_multiply(uint32_t a, uint32_t b) {
+    uint32_t product;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+    return product;
+}
+
+/* Several shuffles by the whole warp. They are here so that the emulator can make one meeting of them. */
+static __device__ __forceinline__ float2 ptx_shuffle_xor(float2 x, int distance) {
+    return make_float2(__shfl_xor_sync(ALL_LANES, x.x, distance), __shfl_xor_sync(ALL_LANES, x.y, distance));
+}
+
+static __device__ __forceinline__ float4 ptx_shuffle_xor(float4 x, int distance) {
+    return make_float4(__shfl_xor_sync(ALL_LANES, x.x, distance), __shfl_xor_sync(ALL_LANES, x.y, distance),
+                       __shfl_xor_sync(ALL_LANES, x.z, distance), __shfl_xor_sync(ALL_LANES, x.w, distance));
+}
+
 /* One clock for the whole card. Some cards advance it only once a microsecond. */
 static __device__ __forceinline__ uint64_t ptx_clock_ns() {
     uint64_t ns;

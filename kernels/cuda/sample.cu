@@ -117,7 +117,7 @@ __device__ __forceinline__ void add_biases(const row &r, int first, float8 &x) {
         if (i < r.s.n_bias && (int)r.biases[i].token == first + j) x.v[j] += r.biases[i++].bias;
 }
 
-/* How often each of the eight tokens from `first` on is among the row's unseen drafts, in four bits each. */
+/* What sampling_with_drafts adds to the eight tokens from `first` on, in one pass and in four bits each. */
 __device__ __forceinline__ uint32_t count_unseen(const row &r, int first) {
     static_assert(OP_MAX_DRAFTS < 16);
     uint32_t counts = 0;

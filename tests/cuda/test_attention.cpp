@@ -2,8 +2,10 @@
  * of other sizes. It calls the launcher itself, on host memory. */
 #include "kernels/cuda/launch.cuh"
 
+#include "common/half.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/attention_plan.cuh"
+#include "kernels/cuda/attention_tile.cuh"
 #include "tests/cuda/emulator/runtime.h"
 
 #include <algorithm>
@@ -46,6 +48,7 @@ struct span {
 class context {
   public:
     int n_spread_rows = 0; /* In the last step. */
+    int min_seq_rows = 0;  /* For the batch's max_seq_rows. */
 
     context(op_attention_shape heads, int n_written_pages)
         : heads(heads), pool((1 + n_written_pages) * shape_of(heads, 1, 1, 1).page_bytes / 2), reference_pool(pool) {
@@ -113,6 +116,7 @@ class context {
 
     op_batch describe(const vector<span> &spans, void *memory) {
         op_batch batch = {};
+        batch.max_seq_rows = min_seq_rows;
         seqs.clear();
         row_seq.clear();
         for (span s : spans) {
@@ -227,9 +231,38 @@ TEST(a_mixed_step) {
     assert_in_range(c.n_spread_rows, 1, 101);
 }
 
+/* Tolerances would hide a wrong subnormal. */
+TEST(every_fp8_value_is_rounded_and_widened_exactly) {
+    constexpr int DIM = 32, POSITION = 13;
+    for (int code = 0; code < 256; code++) {
+        float8 x;
+        for (int i = 0; i < 8; i++) x.v[i] = i == code % 8 ? layout_e4m3(code) : i;
+        bool is_nan = (code & 0x7f) == 0x7f;
+        uint4 narrow[page_pieces(DIM / 2)] = {}, wide[page_pieces(DIM)], expected[page_pieces(DIM)] = {};
+        store_in_page(expected, DIM, POSITION, VALUES, code % 4, x);
+        x.v[code % 8] *= is_nan ? NAN : 1.01f;
+        store_in_fp8_page(narrow, DIM, POSITION, VALUES, code % 4, x);
+        for (int piece = 0; piece < page_pieces(DIM / 2); piece++) widen_piece(wide, piece, narrow[piece]);
+        if (is_nan)
+            assert_true(isnan(bf16_low(wide[piece_index(DIM, POSITION, VALUES, 3)].x)));
+        else
+            assert_memory_equal(wide, expected, sizeof wide);
+    }
+}
+
 TEST(scratch_stays_modest) {
     op_shape shape = shape_of(QWEN_27B, 16384, 256, MAX_POSITIONS);
     assert_in_range(cuda_attention_scratch_bytes(&shape), 1, 300 * MIB);
+}
+
+/* As a round's graph holds them: room for 16 rows a sequence, padding, and one row or a few at 130k positions. */
+TEST(a_round_spreads_long_contexts) {
+    for (int n_rows : {1, 8}) {
+        context c(TINY, 1);
+        c.min_seq_rows = OP_MAX_DRAFTS + 1;
+        c.run(H100, {{0, 0}, {130560, n_rows}, {0, 0}});
+        assert_int_equal(c.n_spread_rows, n_rows);
+    }
 }
 
 TEST(refuses_a_head_size_by_name) {
@@ -247,7 +280,9 @@ int main(int argc, char **argv) {
                                 cmocka_unit_test(long_contexts),
                                 cmocka_unit_test(whole_and_spread_agree_on_many_values),
                                 cmocka_unit_test(a_mixed_step),
+                                cmocka_unit_test(every_fp8_value_is_rounded_and_widened_exactly),
                                 cmocka_unit_test(scratch_stays_modest),
+                                cmocka_unit_test(a_round_spreads_long_contexts),
                                 cmocka_unit_test(refuses_a_head_size_by_name)};
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, nullptr, nullptr);

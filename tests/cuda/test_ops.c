@@ -21,6 +21,17 @@ TEST(small_hybrid) { check(SHAPE(128, 272, 1003, {4, 2, 32, 8, true}, {2, 6, 32,
 TEST(small_qwen_27b) { check(SHAPE(1040, 48, 200, {6, 1, 256, 64, true}, {1, 3, 128, 128}), SHORT); }
 TEST(small_smollm2) { check(SHAPE(48, 1536, 9000, {9, 3, 64, 64, false}), SHORT); }
 
+static op_shape with_fp8_kv(op_shape shape) {
+    shape.fp8_kv = true;
+    return shape;
+}
+
+TEST(small_fp8_kv) {
+    op_check_config attention = {.only = "attention", .max_positions = 200};
+    check(with_fp8_kv(SHAPE(16, 16, 16, {4, 2, 32, 8, true})), attention);
+    check(with_fp8_kv(SHAPE(16, 16, 16, {6, 1, 256, 64, true})), SHORT);
+}
+
 /* Past 8,192 a thread of add_norm holds two pieces of the row. */
 TEST(small_but_for_the_norm) {
     check(SHAPE(8192 + 48, 16, 16, {1, 1, 64, 64, false}), (op_check_config){.only = "add_norm"});
@@ -37,6 +48,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(small_hybrid),
         cmocka_unit_test(small_qwen_27b),
         cmocka_unit_test(small_smollm2),
+        cmocka_unit_test(small_fp8_kv),
         cmocka_unit_test(small_but_for_the_norm),
 #if !EMULATED
         cmocka_unit_test(whole_qwen_27b),

@@ -4,6 +4,7 @@
  * and an ldmatrix that would meet a bank conflict is an error. */
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
 void ptx_mma(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1, emu::site where = {});
@@ -18,6 +19,17 @@ void land_copies(size_t n_pending_groups);
 }
 
 template <int Pending> inline void ptx_cp_async_wait() { emu::land_copies(Pending); }
+
+inline uint32_t ptx_bf16_multiply(uint32_t a, uint32_t b) {
+    /* Doubles, since a host may be slow at subnormal floats. The products are exact in them. */
+    auto half = [](uint32_t word, int i) { return (double)__uint_as_float(word >> 16 * i << 16); };
+    __nv_bfloat162_raw pair = __floats2bfloat162_rn(half(a, 0) * half(b, 0), half(a, 1) * half(b, 1));
+    return pair.x | (uint32_t)pair.y << 16;
+}
+
+template <typename T> inline T ptx_shuffle_xor(T x, int distance, emu::site where = {}) {
+    return emu::read_lane(x, emu::thread % 32 ^ distance, where);
+}
 
 uint64_t ptx_clock_ns();
 

@@ -89,7 +89,6 @@ inline int lane_in(unsigned mask, site where) {
 }
 
 template <typename T> inline T read_lane(T x, int source, site where) {
-    static_assert(sizeof(T) == 4 || sizeof(T) == 8);
     shuffle<T> mine = {x, x, source};
     warp_collective(shuffle<T>::combine, &mine, where);
     return mine.out;
@@ -117,15 +116,18 @@ inline int __any_sync(unsigned mask, int vote, emu::site where = {}) { return __
 inline void __syncwarp(unsigned mask = 0xffffffffu, emu::site where = {}) { __ballot_sync(mask, 0, where); }
 
 template <typename T> inline T __shfl_sync(unsigned mask, T x, int source, int width = 32, emu::site where = {}) {
+    static_assert(std::is_arithmetic_v<T> && sizeof(T) >= 4);
     return emu::read_lane(x, (emu::lane_in(mask, where) & -width) | (source & (width - 1)), where);
 }
 
 template <typename T> inline T __shfl_xor_sync(unsigned mask, T x, int bits, int width = 32, emu::site where = {}) {
+    static_assert(std::is_arithmetic_v<T> && sizeof(T) >= 4);
     int lane = emu::lane_in(mask, where);
     return emu::read_lane(x, (lane ^ bits) > (lane | (width - 1)) ? lane : lane ^ bits, where);
 }
 
 template <typename T> inline T __shfl_up_sync(unsigned mask, T x, int delta, int width = 32, emu::site where = {}) {
+    static_assert(std::is_arithmetic_v<T> && sizeof(T) >= 4);
     int lane = emu::lane_in(mask, where);
     return emu::read_lane(x, lane % width < delta ? lane : lane - delta, where);
 }
