@@ -361,8 +361,8 @@ __device__ __forceinline__ void run_columns(const gdn_args &a, const op_seq &seq
     __syncthreads(); /* The tiles are free, and the block's o is written. */
     if (a.block_columns < a.shape.v_dim) return;
     int head_lanes = a.shape.v_dim / 8;
-    for (int first = 0; first < n_rows; first += blockDim.x / head_lanes) {
-        int row = first + threadIdx.x / head_lanes;
+    for (int first = threadIdx.x / WARP * WARP / head_lanes; first < n_rows; first += blockDim.x / head_lanes) {
+        int row = first + threadIdx.x % WARP / head_lanes;
         gated_norm(a, row < n_rows, first_row + row, head * a.shape.v_dim + 8 * (threadIdx.x % head_lanes));
     }
 }

@@ -6,8 +6,6 @@ get_property(kernel_sources GLOBAL PROPERTY ballast_cuda_kernel_sources)
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 add_library(kernels_cuda_emulated STATIC ${host_sources} ${kernel_sources})
 target_link_libraries(kernels_cuda_emulated PRIVATE cuda_emulator kernels_host)
-# It runs only where it is built, and without this each fmaf is a call.
-target_compile_options(kernels_cuda_emulated PRIVATE -march=native)
 
 ballast_test(cuda_emulator SOURCES test_emulator.cpp LIBS cuda_emulator LABELS cuda-emulated)
 ballast_test(cuda_ptx SOURCES test_ptx.cpp LIBS cuda_emulator LABELS cuda-emulated)

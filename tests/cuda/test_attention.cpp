@@ -122,7 +122,10 @@ class context {
         for (span s : spans) {
             for (int p = s.position; p < s.position + s.n_rows; p++)
                 if (!pages[p / OP_PAGE_TOKENS]) pages[p / OP_PAGE_TOKENS] = n_pages++;
-            seqs.push_back({(int)row_seq.size(), s.n_rows, s.position, 0, OP_NONE, 0, {}});
+            op_seq &seq = seqs.emplace_back();
+            seq.first_row = (int)row_seq.size();
+            seq.n_rows = s.n_rows;
+            seq.position = s.position;
             row_seq.insert(row_seq.end(), s.n_rows, (int)seqs.size() - 1);
             batch.max_seq_rows = MAX(batch.max_seq_rows, s.n_rows);
         }

@@ -59,20 +59,20 @@ bool holds(const void *memory, size_t n_bytes, size_t alignment) {
     return (uintptr_t)memory % alignment == 0 && emu::on_device(memory, n_bytes);
 }
 
-/* The ranges are checked beforehand, so the sanitizers would only slow this down. k is a multiple of 8. */
+/* The ranges are checked beforehand, so the sanitizers would only slow this down. k is a multiple of 16. */
 __attribute__((no_sanitize("address", "undefined"))) float dot(const uint16_t *a, const uint16_t *b, size_t k,
                                                                bool backwards) {
-    typedef uint32_t pairs __attribute__((vector_size(16), aligned(2), may_alias));
-    typedef float floats __attribute__((vector_size(16)));
+    typedef uint32_t pairs __attribute__((vector_size(32), aligned(2), may_alias));
+    typedef float floats __attribute__((vector_size(32)));
     floats low = {}, high = {};
-    for (size_t done = 0; done < k; done += 8) {
-        size_t i = backwards ? k - 8 - done : done;
+    for (size_t done = 0; done < k; done += 16) {
+        size_t i = backwards ? k - 16 - done : done;
         pairs x = *(const pairs *)(a + i), y = *(const pairs *)(b + i);
         low += (floats)(x << 16) * (floats)(y << 16);
         high += (floats)(x & 0xffff0000u) * (floats)(y & 0xffff0000u);
     }
     low += high;
-    return low[0] + low[1] + low[2] + low[3];
+    return ((low[0] + low[4]) + (low[1] + low[5])) + ((low[2] + low[6]) + (low[3] + low[7]));
 }
 
 void store(float *to, float x) { *to = x; }
@@ -144,7 +144,7 @@ cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t, cublasLtMatmulDesc_t de
                                        const cublasLtMatmulAlgo_t *algo, cublasLtMatmulHeuristicResult_t *result) {
     for (cublasLtMatrixLayout_t layout : {a, b, c, d}) {
         if (!layout->rows || !layout->cols || layout->ld < layout->rows) return CUBLAS_STATUS_INVALID_VALUE;
-        if (layout->rows % 8 || layout->ld % 8) return CUBLAS_STATUS_NOT_SUPPORTED;
+        if (layout->rows % 16 || layout->ld % 8) return CUBLAS_STATUS_NOT_SUPPORTED;
     }
     if (desc->transpose_a != CUBLAS_OP_T || a->type != CUDA_R_16BF || b->type != CUDA_R_16BF || c->type != d->type)
         return CUBLAS_STATUS_NOT_SUPPORTED;

@@ -64,7 +64,7 @@ warp warps[MAX_THREADS / 32];
 int n_fibres;
 uint64_t rng;
 
-/* ---- Switching. The compiler's own setjmp saves three words, and no sanitizer intercepts it. ---- */
+/* ---- Switching ---- */
 
 void begin_switch([[maybe_unused]] fibre &from, [[maybe_unused]] const fibre &to) {
 #ifdef __SANITIZE_ADDRESS__
@@ -79,22 +79,56 @@ void end_switch([[maybe_unused]] fibre &now, [[maybe_unused]] fibre *left) {
 #endif
 }
 
-__attribute__((noinline, no_sanitize("address"))) void jump(fibre &to) { __builtin_longjmp(to.resume, 1); }
+/* swap_stacks suspends one fibre and resumes another. enter_stack does so for a new one, which starts at `main`. */
+#ifdef __x86_64__
 
-__attribute__((noinline, no_sanitize("address"))) void switch_to(int next) {
+/* Calls and returns stay paired, so the processor predicts every return after a switch between lanes in step. */
+__attribute__((naked, noipa)) void swap_stacks(void **, void **) {
+    asm("push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15\n"
+        "mov %rsp, (%rdi); mov (%rsi), %rsp\n"
+        "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx; ret");
+}
+
+void enter_stack(void **from, char *stack, size_t n_bytes, void (*main)()) {
+    void **frame = reinterpret_cast<void **>(stack + n_bytes) - 8; /* Six registers, main, and a caller of 0. */
+    frame[6] = reinterpret_cast<void *>(main);
+    swap_stacks(from, reinterpret_cast<void **>(&frame));
+}
+
+#else
+
+/* The compiler's own setjmp saves three words, and no sanitizer intercepts it. */
+__attribute__((noinline)) void jump(void **to) { __builtin_longjmp(to, 1); }
+
+__attribute__((noinline)) void swap_stacks(void **from, void **to) {
+    if (!__builtin_setjmp(from)) jump(to);
+}
+
+__attribute__((noinline)) void enter_stack(void **from, char *stack, size_t n_bytes, void (*main)()) {
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {stack, 0, n_bytes};
+    makecontext(&context, main, 0);
+    if (!__builtin_setjmp(from)) setcontext(&context);
+}
+
+#endif
+
+inline void switch_to(int next) {
     fibre &from = fibres[thread], &to = fibres[next];
     thread = next;
     threadIdx = to.index;
     if (&from == &to) return;
     begin_switch(from, to);
-    if (!__builtin_setjmp(from.resume)) jump(to);
+    swap_stacks(from.resume, to.resume);
     end_switch(from, nullptr);
 }
 
 /* ---- Scheduling ---- */
 
 int random_bit(uint32_t bits) {
-    int turn = rng_next(&rng) % 32;
+    rng = rng * 6364136223846793005u + 1; /* Its top bits are random enough, and come soon. */
+    int turn = rng >> 59;
     return (__builtin_ctz(bits >> turn | bits << (-turn & 31)) + turn) % 32;
 }
 
@@ -116,7 +150,7 @@ void ready_all() {
 }
 
 /* Runs a ready thread: of warp `w` if it has one, else of any. */
-void run_next(int w) {
+inline void run_next(int w) {
     while (w < 0 || !warps[w].ready) {
         if (w >= 0) block.ready &= ~(1u << w);
         if (!block.ready) {
@@ -131,7 +165,7 @@ void run_next(int w) {
 }
 
 /* Returns true to the last of n to arrive. */
-bool arrive(meeting &m, int n, site where) {
+inline bool arrive(meeting &m, int n, site where) {
     if (m.n_waiting == 0) m.where = where;
     if (m.where.line != where.line || (m.where.file != where.file && strcmp(m.where.file, where.file)))
         fail("%s:%d: divergence: other threads wait at %s:%d", where.file, where.line, m.where.file, m.where.line);
@@ -151,7 +185,7 @@ void fibre_main() {
     }
 }
 
-__attribute__((noinline, no_sanitize("address"))) void start_fibre(int number) {
+void start_fibre(int number) {
     char *memory = (char *)mmap(nullptr, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE,
                                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
     if (memory == MAP_FAILED || mprotect(memory, GUARD_BYTES, PROT_NONE)) fail("no memory for a fibre's stack");
@@ -159,13 +193,9 @@ __attribute__((noinline, no_sanitize("address"))) void start_fibre(int number) {
     f.stack = memory + GUARD_BYTES;
     f.stack_bytes = STACK_BYTES - number % 64 * 448; /* Stacks that end alike would share cache sets. */
 
-    static ucontext_t context;
-    getcontext(&context);
-    context.uc_stack = {memory + GUARD_BYTES, 0, f.stack_bytes};
-    makecontext(&context, fibre_main, 0);
     thread = number;
     begin_switch(fibres[HOST], f);
-    if (!__builtin_setjmp(fibres[HOST].resume)) setcontext(&context);
+    enter_stack(fibres[HOST].resume, memory + GUARD_BYTES, f.stack_bytes, fibre_main);
     end_switch(fibres[HOST], nullptr);
 }
 
