@@ -60,10 +60,15 @@ static void time_sampling(const op_backend *cpu, op_device *dev) {
         float temperature, top_p;
         int top_k, n_logprobs;
     } cases[] = {
-        {"greedy", 0, 1, 0, OP_NONE},      {"greedy, 20 logprobs", 0, 1, 0, 20},
-        {"temperature", 1, 1, 0, OP_NONE}, {"top-k 20, top-p 0.95", 1, 0.95f, 20, OP_NONE},
-        {"top-k 5000", 1, 1, 5000, OP_NONE}, {"top-p 0.9", 1, 0.9f, 0, OP_NONE},
+        {"greedy", 0, 1, 0, OP_NONE},
+        {"greedy, 20 logprobs", 0, 1, 0, 20},
+        {"temperature", 1, 1, 0, OP_NONE},
+        {"top-k 20, top-p 0.95", 1, 0.95f, 20, OP_NONE},
+        {"top-k 5000", 1, 1, 5000, OP_NONE},
+        {"top-p 0.9", 1, 0.9f, 0, OP_NONE},
         {"top-p 0.3", 1, 0.3f, 0, OP_NONE},
+        {"a greedy draft", 0, 1, 0, 0},
+        {"a sampled draft", 0.7f, 0.95f, 20, 0},
     };
     static float flat[N_VOCAB], peaked[N_VOCAB];
     uint64_t rng = 1;

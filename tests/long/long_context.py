@@ -27,7 +27,7 @@ PLACES = ["the river", "the market", "the stone bridge", "a quiet garden", "the 
 
 
 def peak_mib(server: Server) -> float:
-    status = Path(f"/proc/{server.children()['worker']}/status").read_text()
+    status = Path(f"/proc/{server.worker()['pid']}/status").read_text()
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
 
 

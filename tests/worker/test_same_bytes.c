@@ -59,6 +59,7 @@ typedef struct {
     const char *folder;
     int quantization;
     bool brief; /* On CUDA, whose emulator is slow, only the conditions that are `in_brief`. */
+    int kv_cache_dtype;
 } model;
 
 static const model models[] = {
@@ -68,7 +69,8 @@ static const model models[] = {
     {FIXTURES "/quantised/gptq", .brief = true},
     {FIXTURES "/quantised/compressed-zeros", .brief = true},
     {FIXTURES "/tiny-gguf-hybrid/model.gguf", .brief = true},
-    {FIXTURES "/tiny-hybrid", QUANTIZATION_INT4, true},
+    {FIXTURES "/tiny-hybrid", QUANTIZATION_INT4, .brief = true},
+    {FIXTURES "/tiny-hybrid", .brief = true, .kv_cache_dtype = KV_CACHE_FP8},
 };
 
 static const model *subject;
@@ -108,6 +110,7 @@ static void make_jobs(job *jobs) {
 static worker_config config_for(const condition *c) {
     worker_config config = rig_config(subject->folder);
     config.quantization = subject->quantization;
+    config.kv_cache_dtype = subject->kv_cache_dtype;
     config.max_model_len = 104;
     config.prefix_caching = c->cached;
     config.max_chunk = c->max_chunk;
