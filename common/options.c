@@ -67,6 +67,14 @@ static bool parse_value(const option *o, const char *text, void *field, errmsg *
         *(int *)field = (int)n;
         return true;
     }
+    case OPTION_REAL: {
+        char *end;
+        double x = strtod(text, &end);
+        if (end == text || *end || !isfinite(x) || x < 0)
+            return err_set(err, "--%s takes a number of 0 or more, not '%s'", o->name, text);
+        *(double *)field = x;
+        return true;
+    }
     case OPTION_CHOICE: break;
     }
     const char *word;
@@ -123,6 +131,7 @@ static void print_default(const option *o, const void *field, FILE *out) {
         fprintf(out, " Default: %.*s.", len, word ? word : "");
     }
     if (o->type == OPTION_INT && *(const int *)field) fprintf(out, " Default: %d.", *(const int *)field);
+    if (o->type == OPTION_REAL && *(const double *)field > 0) fprintf(out, " Default: %g.", *(const double *)field);
     if (o->type == OPTION_TEXT && *(char *const *)field) fprintf(out, " Default: %s.", *(char *const *)field);
     if (o->type == OPTION_BYTES && *(const uint64_t *)field)
         fprintf(out, " Default: %gM.", (double)*(const uint64_t *)field / 0x1p20);

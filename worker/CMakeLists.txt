@@ -1,5 +1,5 @@
 add_library(worker STATIC budget.c buffers.c card.c config.c device.c engine.c forward.c host_memory.c runner.c step_writer.c submission.c weights.c
-  worker.c speculation/costs.c speculation/drafters.c speculation/speculation.c)
+  parity.c worker.c speculation/costs.c speculation/drafters.c speculation/speculation.c)
 target_link_libraries(worker PUBLIC checkpoint proto scheduler
   PRIVATE kernels_check kernels_cpu PkgConfig::xxhash ${CMAKE_DL_LIBS})
 # The CUDA back end is found in the lib folder beside the program's own.

@@ -1,1 +1,1 @@
-ballast_program(ballast SOURCES main.c supervisor.c LIBS hub router worker)
+ballast_program(ballast SOURCES main.c parity_command.c supervisor.c LIBS hub router worker PkgConfig::jansson)

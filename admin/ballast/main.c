@@ -1,4 +1,5 @@
 /* ballast: the server's command line. */
+#include "admin/ballast/parity_command.h"
 #include "admin/ballast/supervisor.h"
 #include "common/log.h"
 #include "common/util.h"
@@ -11,14 +12,16 @@ enum { EXIT_USAGE = 2 };
 
 typedef struct {
     const char *name, *usage, *summary;
-    bool routes, works;
+    bool routes, works, compares;
 } command;
 
 static const command commands[] = {
-    {"serve", "[MODEL] [options]", "Serve a model: start a router and a worker, and restart either if it dies.", true,
-     true},
-    {"router", "--link ADDRESS [options]", "Run only the router, which takes HTTP requests.", true, false},
-    {"worker", "[MODEL] --router ADDRESS [options]", "Run only a worker, which computes for a router.", false, true},
+    {"serve", "[MODEL] [options]", "Serve a model: start a router and a worker, and restart either if it dies.",
+     .routes = true, .works = true},
+    {"router", "--link ADDRESS [options]", "Run only the router, which takes HTTP requests.", .routes = true},
+    {"worker", "[MODEL] --router ADDRESS [options]", "Run only a worker, which computes for a router.", .works = true},
+    {"parity", "[MODEL] --reference FILE [options]", "Compare a model's logits with a reference file.", .works = true,
+     .compares = true},
 };
 
 static const option router_link[] = {
@@ -66,12 +69,22 @@ static int run_with_model(const command *c, const router_config *router, worker_
     return status;
 }
 
+static int check_parity(const command *c, const parity_config *parity, const worker_config *worker) {
+    if (!parity->reference) return usage_error(c, "--reference is required");
+    if (worker->speculation > SPECULATION_OFF)
+        return usage_error(c, "--speculation does not apply: nothing is drafted");
+    if (worker->load_format == LOAD_DUMMY) return usage_error(c, "--load-format dummy has no weights to compare");
+    return run_parity(parity, *worker);
+}
+
 static int run_command(const command *c, int argc, char **argv) {
     router_config router = router_defaults;
     worker_config worker = worker_defaults;
-    bool alone = c->routes != c->works;
+    parity_config parity = parity_defaults;
+    bool alone = c->routes != c->works && !c->compares;
     option_group groups[4] = {0}, *next = groups;
     if (alone) *next++ = (option_group){"Link", c->routes ? router_link : worker_link, &router.link};
+    if (c->compares) *next++ = (option_group){"Parity", parity_options, &parity};
     if (c->routes) *next++ = (option_group){"Router", router_options, &router};
     if (c->works) *next = (option_group){"Worker", worker_options, &worker};
 
@@ -81,6 +94,7 @@ static int run_command(const command *c, int argc, char **argv) {
     if (rest.help) {
         router = router_defaults;
         worker = worker_defaults;
+        parity = parity_defaults;
         print_help(c, groups);
         return EXIT_SUCCESS;
     }
@@ -90,6 +104,7 @@ static int run_command(const command *c, int argc, char **argv) {
     }
     if (alone && !router.link) return usage_error(c, c->routes ? "--link is required" : "--router is required");
     if (rest.n_words) worker.model = rest.words[0];
+    if (c->compares) return check_parity(c, &parity, &worker);
     return c->works ? run_with_model(c, &router, &worker) : run_router(&router);
 }
 

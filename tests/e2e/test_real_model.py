@@ -2,11 +2,10 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
-from rig import BUILD, ROOT, Exited, Server
+from rig import BALLAST, ROOT, Exited, Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
@@ -42,7 +41,13 @@ def test_eight_clients_get_right_answers(real):
 
 
 def test_its_logits_match_transformers(real):
-    snapshot = Path(real.await_log(r"its files are in (.*)\n")[1])
-    command = [BUILD / "tests/bin/test_parity", "cpu", snapshot, ROOT / "tests/fixtures/smollm2/reference.safetensors"]
+    command = [
+        BALLAST,
+        "parity",
+        MODEL,
+        "--device=cpu",
+        "--reference",
+        ROOT / "tests/fixtures/smollm2/reference.safetensors",
+    ]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,7 +1,9 @@
 """Makes the tiny checkpoints in tests/fixtures, and records what transformers computes for a model in FP32.
 
-    python tests/tools/make_fixtures.py                       # everything that is committed
-    python tests/tools/make_fixtures.py Qwen/Qwen3.5-0.8B OUT # one reference, for a hub id or a folder
+    python tests/tools/make_fixtures.py                            # everything that is committed
+    python tests/tools/make_fixtures.py MODEL OUT                  # one reference, for a hub id or a folder
+    python tests/tools/make_fixtures.py MODEL OUT --ids 1,2,3      # for your own token ids
+    python tests/tools/make_fixtures.py MODEL OUT --text 'Hello'   # or text, with no chat template
 
 A reference is a safetensors file, with `version` (and for a hub model `model` and `revision`) in its metadata:
 
@@ -90,7 +92,7 @@ def reference(model: Model, prompt: list[int], n_positions: int) -> dict[str, to
     assert best.indices[:, 0].tolist() == greedy, "transformers' stepped and whole passes disagree"
     in_prompt = torch.linspace(0, last_of_prompt, n_positions // 2)
     in_reply = torch.linspace(last_of_prompt + 1, len(logits) - 1, n_positions // 2)
-    positions = torch.cat([in_prompt, in_reply]).round().int()
+    positions = torch.cat([in_prompt, in_reply]).round().int().unique()
     return {
         "prompt": torch.tensor(prompt, dtype=torch.int32),
         "greedy": torch.tensor(greedy, dtype=torch.int32),
@@ -132,7 +134,7 @@ def write_tiny_reference(folder: Path) -> None:
         assert far_context_effect(model, "self_attn.o_proj") > 0.1, "the recurrent state carries no far context"
 
 
-def write_real_reference(name: str, path: Path) -> None:
+def write_real_reference(name: str, path: Path, prompt: list[int] | str | None = None, n_positions: int = 6) -> None:
     folder, origin = Path(name), {}
     if not folder.is_dir():
         folder = Path(
@@ -140,7 +142,13 @@ def write_real_reference(name: str, path: Path) -> None:
         )
         origin = {"model": name, "revision": folder.name}
     model = load(folder)
-    save(path, reference(model, prompt_for(folder, model, REAL_CHAT), 6), origin)
+    if prompt is None:
+        prompt = prompt_for(folder, model, REAL_CHAT)
+    elif isinstance(prompt, str):
+        prompt = list(transformers.AutoTokenizer.from_pretrained(folder).encode(prompt))
+    if not prompt or not all(0 <= token < model.config.vocab_size for token in prompt):
+        raise SystemExit(f"the prompt needs at least one token, with ids from 0 to {model.config.vocab_size - 1}")
+    save(path, reference(model, prompt, n_positions), origin)
 
 
 def write_all() -> None:
@@ -156,16 +164,28 @@ def write_all() -> None:
     write_real_reference(REAL_MODEL, FIXTURES / "smollm2" / "reference.safetensors")
 
 
+def token_ids(text: str) -> list[int]:
+    return [int(word) for word in text.strip("[] \n").replace(",", " ").split()]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", help="a hub id or a folder")
     parser.add_argument("output", nargs="?", type=Path, help="the safetensors file to write")
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument("--ids", dest="prompt", metavar="IDS", type=token_ids, help="token ids, with commas or spaces")
+    prompt.add_argument("--text", dest="prompt", metavar="TEXT", help="the prompt as text; default: a short chat")
+    parser.add_argument("--positions", type=int, default=6, help="rows of logits to keep, half in the prompt")
     args = parser.parse_args()
+    if args.positions < 2:
+        parser.error("--positions must be at least 2")
+    if args.prompt is not None and not args.model:
+        parser.error("a prompt needs a model")
     if args.model and not args.output:
         parser.error("a model needs an output path")
     with torch.no_grad():
         if args.model:
-            write_real_reference(args.model, args.output)
+            write_real_reference(args.model, args.output, args.prompt, args.positions)
         else:
             write_all()
 
