@@ -116,6 +116,45 @@ TEST(the_tokenizer_is_the_original) {
     tokenizer_free(original);
 }
 
+/* Replaces a key or a string value by one of any length. That moves the tensors, so only the metadata is of use. */
+static void replace_string(buf *file, const char *old, const char *new) {
+    const char *at = memmem(file->data, file->len, old, strlen(old));
+    uint64_t len = strlen(new);
+    size_t start = at - file->data;
+    buf changed = {0};
+    buf_add(&changed, file->data, start - sizeof len);
+    buf_add(&changed, &len, sizeof len);
+    buf_puts(&changed, new);
+    buf_add(&changed, at + strlen(old), file->len - start - strlen(old));
+    buf_printf(&changed, "%64s", "");
+    buf_free(file);
+    *file = changed;
+}
+
+TEST(each_pre_tokenizer_brings_its_own_settings) {
+    static const struct {
+        const char *name;
+        bool nfc, bos;
+    } families[] = {
+        {"qwen2", true, false}, {"llama-bpe", false, true}, {"smollm", false, false}, {"gpt-2", false, false}};
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        buf file = contents(QWEN3);
+        replace_string(&file, "qwen35", families[i].name);
+        replace_string(&file, "tokenizer.ggml.padding_token_id", "tokenizer.ggml.bos_token_id");
+        scratch_write(*state, "m.gguf", file.data, file.len);
+        errmsg err;
+        tokenizer *t = tokenizer_of(scratch_path(*state, "m.gguf"), &err);
+        if (!t) fail_msg("%s", err.text);
+        id_vec composed = encode(t, "\u00e9"), apart = encode(t, "e\u0301");
+        assert_int_equal(composed.n == apart.n, families[i].nfc);
+        assert_int_equal(composed.at[0] == tokenizer_bos(t), families[i].bos);
+        free(composed.at);
+        free(apart.at);
+        tokenizer_free(t);
+        buf_free(&file);
+    }
+}
+
 TEST(the_mtp_block_is_found) {
     errmsg err;
     model_config c = config_of(HYBRID);
@@ -233,6 +272,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_config_comes_from_the_metadata),
         cmocka_unit_test(the_tokenizer_is_the_original),
+        SCRATCH_TEST(each_pre_tokenizer_brings_its_own_settings),
         cmocka_unit_test(the_mtp_block_is_found),
         cmocka_unit_test(a_span_unpacks_as_it_does_within_the_whole),
         SCRATCH_TEST(faults_are_named),
