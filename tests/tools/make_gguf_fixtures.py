@@ -130,7 +130,7 @@ def stored_name(name: str, recipe: Recipe) -> str:
     if name.startswith("blk."):
         return name
     names = gguf.get_tensor_name_map(recipe.architecture, recipe.config["num_hidden_layers"] + 1)
-    stored = names.get_name(name.replace("dt_bias", "dt_proj.bias"), try_suffixes=(".weight", ".bias"))
+    stored: str | None = names.get_name(name.replace("dt_bias", "dt_proj.bias"), try_suffixes=(".weight", ".bias"))
     assert stored, name
     return stored
 
