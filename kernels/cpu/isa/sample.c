@@ -4,7 +4,7 @@
  * threshold: the token is drawn without it, and stands if the mass above it falls short of top_p. If not, it and
  * all below it are out, and the draw is repeated with the same noise, about 1 + ln(1 / top_p) times in all.
  *
- * Mass is summed in integers, for log-probabilities too, so there is no order of addition. */
+ * Top-p sums its mass in integers. Log-probabilities sum a block by lane and by vec_sum, then the blocks in order. */
 #include "kernels/cpu/isa/device.h"
 #include "kernels/cpu/isa/vec.h"
 #include "kernels/sampling.h"
@@ -204,10 +204,22 @@ static void insert_alternative(op_result *result, const float *x, int *n_listed,
     result->top_tokens[i] = token;
 }
 
+/* A block more than 28 below the best adds less than 10^-10 of the total. */
+static double log_sum_exp(const row *r) {
+    float max = r->max;
+    double total = 0;
+    for (int b = 0; b < r->n_blocks; b++) {
+        if (r->maxima[b] - max < -28) continue;
+        vec sum = {0};
+        for (int i = b * BLOCK; i < (b + 1) * BLOCK; i += LANES) sum += vec_exp(vec_load(r->x + i) - max);
+        total += vec_sum(sum);
+    }
+    return max + log(total);
+}
+
 /* r holds the model's own logits. */
 static void report_logprobs(row *r, op_result *result, int n_top) {
-    r->temperature = 1;
-    double log_total = r->max + log((double)mass_from(r, -FLT_MAX, true) * 0x1p-40);
+    double log_total = log_sum_exp(r);
     result->logprob = (float)(r->x[result->token] - log_total);
     if (!n_top) return;
     float bound = select_largest(r->maxima, r->n_blocks, n_top);
