@@ -6,6 +6,7 @@
 #include "kernels/cuda/drafting.h"
 #include "kernels/cuda/gdn.h"
 #include "kernels/cuda/gemm.h"
+#include "kernels/cuda/matrix.h"
 #include "kernels/cuda/rows.h"
 #include "kernels/cuda/sample.h"
 #include "kernels/cuda/staging.h"
@@ -14,14 +15,6 @@
 #include <stdlib.h>
 
 #define NUMERICS_VERSION 1 /* Rises with any change to a kernel's bits. */
-#define MIN_SCRATCH_BYTES (4 * MIB)
-
-typedef struct {
-    op_matrix_kind kind;
-    cuda_gemm_shape shape;
-    const cuda_gemm_plan *plan;
-    void *w;
-} matrix;
 
 /* ---- Start-up ---- */
 
@@ -44,6 +37,7 @@ static op_device *open_device(const op_options *options, op_info *info, errmsg *
         return NULL;
     }
     d->n_threads = options->n_threads;
+    info->layouts = LAYOUT_ALL;
     /* The toolkit brings the maths functions, and cuBLASLt's heuristic counts the multiprocessors. */
     cudaRuntimeGetVersion(&toolkit);
     snprintf(info->numerics, sizeof info->numerics, "cuda %d, sm_%d, %d SMs, toolkit %d, cuBLASLt %zu",
@@ -51,22 +45,15 @@ static op_device *open_device(const op_options *options, op_info *info, errmsg *
     return (op_device *)d;
 }
 
-static cuda_gemm_shape product_of(const op_shape *shape, op_matrix_kind kind, int n, int k) {
-    if (kind == OP_MATRIX_VOCAB) return (cuda_gemm_shape){n, k, OP_F32, MAX(shape->max_samples, 1)};
-    return (cuda_gemm_shape){n, k, OP_BF16, shape->max_rows};
-}
-
 /* Operations run one after another, so they share one scratch. */
 static size_t shared_scratch_bytes(const op_shape *shape) {
-    int widest = MAX(2 * shape->intermediate, MAX(op_attention_width(&shape->attention), op_gdn_width(&shape->gdn)));
     size_t needs[] = {
-        cuda_gemm_scratch_bytes(product_of(shape, OP_MATRIX_PLAIN, widest, shape->hidden)),
-        cuda_gemm_scratch_bytes(product_of(shape, OP_MATRIX_VOCAB, op_aligned(shape->n_vocab), shape->hidden)),
+        cuda_matrix_scratch_bytes(shape),
         cuda_attention_scratch_bytes(shape),
         cuda_gdn_scratch_bytes(shape),
         cuda_sample_scratch_bytes(shape),
     };
-    size_t most = MIN_SCRATCH_BYTES;
+    size_t most = 0;
     for (size_t i = 0; i < COUNT_OF(needs); i++) most = MAX(most, needs[i]);
     return most;
 }
@@ -85,38 +72,7 @@ static bool prepare(op_device *dev, const op_shape *shape, errmsg *err) {
     if (!cuda_attention_prepare(shape, err) || !cuda_gdn_prepare(shape, err)) return false;
     d->shape = *shape;
     d->scratch_bytes = shared_scratch_bytes(shape);
-    return (d->scratch = cuda_alloc(dev, d->scratch_bytes, err)) && (d->gemm = cuda_gemm_new(d, err)) &&
-           (d->staging = cuda_staging_new(d, d->n_threads, err));
-}
-
-static size_t weight_bytes(const op_matrix_desc *desc) { return sizeof(uint16_t) * desc->n * desc->k; }
-
-static uint64_t matrix_bytes(op_device *dev, const op_matrix_desc *desc) {
-    (void)dev;
-    return cuda_footprint(weight_bytes(desc));
-}
-
-/* A matrix that the model's shape does not foretell takes its rows in slices that fit the scratch. */
-static bool fit_to_scratch(const cuda_device *d, cuda_gemm_shape *product, errmsg *err) {
-    while (cuda_gemm_scratch_bytes(*product) > d->scratch_bytes)
-        if (!(product->max_rows /= 2))
-            return err_set(err, "a %d by %d matrix is too large for this model's shape", product->n, product->k);
-    return true;
-}
-
-static op_matrix *matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *err) {
-    cuda_device *d = cuda_of(dev);
-    CHECK(d->staging && desc->n % OP_ALIGN == 0 && desc->k % OP_ALIGN == 0);
-    matrix *m = cuda_keep(d, sizeof *m);
-    m->kind = desc->kind;
-    m->shape = product_of(&d->shape, desc->kind, desc->n, desc->k);
-    if (!fit_to_scratch(d, &m->shape, err) || !(m->w = cuda_alloc(dev, weight_bytes(desc), err)) ||
-        !(m->plan = cuda_gemm_plan_for(d->gemm, m->shape, m->w, err)))
-        return NULL;
-    cuda_staging_send(d->staging, m->w, desc);
-    if (!d->failed) return (op_matrix *)m;
-    *err = d->failure;
-    return NULL;
+    return (d->scratch = cuda_alloc(dev, d->scratch_bytes, err)) && cuda_matrix_prepare(d, err);
 }
 
 /* ---- Operations. CUDA refuses an empty grid, so each skips an empty batch. ---- */
@@ -125,8 +81,7 @@ static void check_launch(cuda_device *d, const char *doing) { cuda_ok(d, cudaGet
 
 static void embed(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch) {
     cuda_device *d = cuda_of(dev);
-    const matrix *m = (const matrix *)table;
-    if (batch->n_rows) cuda_embed(d->stream, residual, m->w, m->shape.k, batch);
+    if (batch->n_rows) cuda_matrix_embed(d, residual, table, batch->tokens, batch->n_rows);
     check_launch(d, "launching embed");
 }
 
@@ -134,21 +89,6 @@ static void add_norm(op_device *dev, op_act *y, float *residual, const op_act *d
     cuda_device *d = cuda_of(dev);
     if (n_rows) cuda_add_norm(d->stream, &d->shape, y, residual, delta, weight, n_rows);
     check_launch(d, "launching add_norm");
-}
-
-static void matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
-    cuda_device *d = cuda_of(dev);
-    const matrix *m = (const matrix *)w;
-    bool glu = m->kind == OP_MATRIX_GLU;
-    int width = glu ? m->shape.n / 2 : m->shape.n;
-    for (int first = 0; first < n_rows; first += m->shape.max_rows) {
-        int n = MIN(n_rows - first, m->shape.max_rows);
-        char *to = (char *)y + op_type_bytes(m->shape.y_type) * first * width;
-        cuda_gemm_run(d->gemm, m->plan, glu ? d->scratch : to, (const uint16_t *)x + (size_t)first * m->shape.k, m->w,
-                      n);
-        if (glu) cuda_glu(d->stream, to, d->scratch, width, n);
-    }
-    check_launch(d, "launching matmul");
 }
 
 static void attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer, const op_batch *batch) {
@@ -190,9 +130,9 @@ static void draft_next(op_device *dev, const op_batch *batch, const op_chain *ch
 static void draft_stem(op_device *dev, op_act *y, float *residual, const op_matrix *table, const uint32_t *tokens,
                        const float *token_norm, const op_act *hidden, const float *hidden_norm, int n_rows) {
     cuda_device *d = cuda_of(dev);
-    const matrix *m = (const matrix *)table;
-    if (n_rows)
-        cuda_draft_stem(d->stream, &d->shape, y, residual, m->w, tokens, token_norm, hidden, hidden_norm, n_rows);
+    if (!n_rows) return;
+    cuda_matrix_embed(d, residual, table, tokens, n_rows);
+    cuda_draft_stem(d->stream, &d->shape, y, residual, token_norm, hidden, hidden_norm, n_rows);
     check_launch(d, "launching draft_stem");
 }
 
@@ -207,9 +147,9 @@ __attribute__((visibility("default"))) const op_backend *op_backend_cuda(void) {
         .open = open_device,
         .close = close_device,
         .scratch_bytes = scratch_bytes,
-        .matrix_bytes = matrix_bytes,
+        .matrix_bytes = cuda_matrix_bytes,
         .prepare = prepare,
-        .matrix_new = matrix_new,
+        .matrix_new = cuda_matrix_new,
         .alloc = cuda_alloc,
         .alloc_host = cuda_alloc_host,
         .upload = cuda_upload,
@@ -220,7 +160,7 @@ __attribute__((visibility("default"))) const op_backend *op_backend_cuda(void) {
         .replay = cuda_replay,
         .embed = embed,
         .add_norm = add_norm,
-        .matmul = matmul,
+        .matmul = cuda_matmul,
         .attention = attention,
         .gdn = gdn,
         .gather = gather,

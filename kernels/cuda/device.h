@@ -1,6 +1,7 @@
 /* One GPU with one stream: what the rest of the back end builds on. */
 #pragma once
 
+#include "kernels/cuda/packed/kernels.h"
 #include "kernels/ops.h"
 
 #include <cuda_runtime_api.h>
@@ -24,6 +25,7 @@ typedef struct {
     size_t scratch_bytes;
     cuda_gemm *gemm;
     cuda_staging *staging;
+    packed_workspace packing;
 } cuda_device;
 
 static inline cuda_device *cuda_of(op_device *dev) { return (cuda_device *)dev; }

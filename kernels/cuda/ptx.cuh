@@ -92,4 +92,18 @@ static __device__ __forceinline__ float ptx_exp2(float x) {
     return y;
 }
 
+/* Two multiply-adds, each rounded once to nearest even. Subnormals are kept. */
+static __device__ __forceinline__ uint32_t ptx_bf16_fma(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t d;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+}
+
+/* (a & b) | c as one instruction. The compiler makes two of it when b and c are both constants. */
+static __device__ __forceinline__ uint32_t ptx_and_or(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t d;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+}
+
 #endif

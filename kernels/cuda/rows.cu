@@ -15,15 +15,10 @@ void launch_map(void (*kernel)(int, Params...), cudaStream_t stream, int n_rows,
     launch(kernel, dim3(n_rows, DIV_UP(width, 8 * MAP_THREADS)), MAP_THREADS, 0, stream, width, args...);
 }
 
-/* Eight elements of a token's row of an embedding table. */
-__device__ __forceinline__ float8 load_embedding(const bf16 *table, int width, uint32_t token, int column) {
-    return load8(table + (size_t)token * width + column);
-}
-
 __global__ void embed(int width, float *residual, const bf16 *table, const uint32_t *tokens) {
     size_t row = blockIdx.x;
     int i = map_column();
-    if (i < width) store8(residual + row * width + i, load_embedding(table, width, tokens[row], i));
+    if (i < width) store8(residual + row * width + i, load8(table + (size_t)tokens[row] * width + i));
 }
 
 __global__ void gather(int width, bf16 *y, const bf16 *x, const op_sample *samples) {
@@ -94,20 +89,21 @@ __global__ void __launch_bounds__(NORM_THREADS)
 
 /* blockIdx.y is the half of y: 0 for the token's, and 1 for the hidden state's. */
 __global__ void __launch_bounds__(NORM_THREADS)
-    draft_stem(bf16 *y, float *residual, const bf16 *table, const uint32_t *tokens, const float *token_norm,
+    draft_stem(bf16 *y, float *residual, const float *token_norm,
                const bf16 *hidden, const float *hidden_norm, int width, float eps) {
     size_t row = (size_t)blockIdx.x * width;
     norm_row(y + 2 * row + blockIdx.y * width, blockIdx.y ? hidden_norm : token_norm, width, eps, [&](int i) {
-        if (blockIdx.y == 0) return load_embedding(table, width, tokens[blockIdx.x], i);
+        if (blockIdx.y) return load8(hidden + row + i);
+        float8 embedding = load8(residual + row + i);
         store8(residual + row + i, float8{});
-        return load8(hidden + row + i);
+        return embedding;
     });
 }
 
 } // namespace
 
-void cuda_embed(cudaStream_t stream, float *residual, const void *table, int hidden, const op_batch *batch) {
-    launch_map(embed, stream, batch->n_rows, hidden, residual, (const bf16 *)table, batch->tokens);
+void cuda_embed(cudaStream_t stream, float *residual, const void *table, int hidden, const uint32_t *tokens, int n_rows) {
+    launch_map(embed, stream, n_rows, hidden, residual, (const bf16 *)table, tokens);
 }
 
 void cuda_gather(cudaStream_t stream, op_act *y, const op_act *x, int hidden, const op_batch *batch) {
@@ -124,9 +120,8 @@ void cuda_add_norm(cudaStream_t stream, const op_shape *shape, op_act *y, float 
            (const bf16 *)delta, weight, shape->hidden, shape->eps);
 }
 
-void cuda_draft_stem(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const void *table,
-                     const uint32_t *tokens, const float *token_norm, const op_act *hidden, const float *hidden_norm,
+void cuda_draft_stem(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const float *token_norm, const op_act *hidden, const float *hidden_norm,
                      int n_rows) {
     launch(draft_stem, dim3(n_rows, 2), norm_threads(shape->hidden), WARP * sizeof(float), stream, (bf16 *)y, residual,
-           (const bf16 *)table, tokens, token_norm, (const bf16 *)hidden, hidden_norm, shape->hidden, shape->eps);
+           token_norm, (const bf16 *)hidden, hidden_norm, shape->hidden, shape->eps);
 }

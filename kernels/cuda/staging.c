@@ -8,24 +8,16 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#define BUFFER_VALUES (8 * MIB)
-#define VALUES_PER_THREAD MIB /* Less is not worth starting a thread for. */
+#define BYTES_PER_THREAD MIB /* Less is not worth starting a thread for. */
 
-enum { MAX_THREADS = BUFFER_VALUES / VALUES_PER_THREAD };
+enum { MAX_THREADS = CUDA_STAGING_BYTES / BYTES_PER_THREAD };
 
 struct cuda_staging {
     cuda_device *device;
     int n_threads, turn;
-    uint16_t *buffers[2];
+    void *buffers[2];
     cudaEvent_t sent[2];
 };
-
-/* Values [first, end) of a matrix, counted along its rows. */
-typedef struct {
-    const op_matrix_desc *desc;
-    uint16_t *to;
-    size_t first, end;
-} span;
 
 cuda_staging *cuda_staging_new(cuda_device *d, int n_threads, errmsg *err) {
     cuda_staging *s = mem_zalloc(1, sizeof *s);
@@ -33,7 +25,7 @@ cuda_staging *cuda_staging_new(cuda_device *d, int n_threads, errmsg *err) {
     s->n_threads = n_threads ? n_threads : MAX_THREADS;
     for (int i = 0; i < 2; i++) {
         cuda_ok(d, cudaEventCreateWithFlags(&s->sent[i], cudaEventDisableTiming), "making an event");
-        s->buffers[i] = cuda_alloc_host((op_device *)d, BUFFER_VALUES * sizeof(uint16_t), err);
+        s->buffers[i] = cuda_alloc_host((op_device *)d, CUDA_STAGING_BYTES, err);
     }
     if (s->buffers[0] && s->buffers[1] && cuda_wait((op_device *)d, err)) return s;
     cuda_staging_free(s);
@@ -46,51 +38,81 @@ void cuda_staging_free(cuda_staging *s) {
     free(s);
 }
 
-static void *convert_span(void *argument) {
-    const span *s = argument;
-    size_t k = s->desc->k;
-    for (size_t at = s->first, n; at < s->end; at += n) {
-        size_t column = at % k;
-        n = MIN(k - column, s->end - at);
-        uint16_t *to = s->to + (at - s->first);
-        op_type type;
-        const char *row = host_matrix_row(s->desc, (int)(at / k), &type);
-        if (!row)
-            memset(to, 0, n * sizeof *to);
-        else if (type == OP_BF16)
-            memcpy(to, row + column * sizeof *to, n * sizeof *to);
-        else
-            for (size_t i = 0; i < n; i++) to[i] = bf16_from_f32(op_load(type, row, column + i));
-    }
+typedef struct {
+    cuda_staging_fill *fill;
+    const void *context;
+    void *buffer;
+    size_t first, end;
+} share;
+
+static void *fill_share(void *argument) {
+    const share *s = argument;
+    s->fill(s->context, s->buffer, s->first, s->end);
     return NULL;
 }
 
 /* One thread reads a mapped file several times slower than the bus carries it. */
-static void convert(span all, int max_threads) {
-    size_t n_values = all.end - all.first;
-    int n = (int)MIN((size_t)max_threads, DIV_UP(n_values, VALUES_PER_THREAD));
-    span shares[MAX_THREADS];
+static void fill_in_parallel(share all, int n_threads) {
+    share shares[MAX_THREADS];
     pthread_t threads[MAX_THREADS];
     int n_started = 0;
-    for (int i = 0; i < n; i++) {
-        size_t from = n_values * i / n;
-        shares[i] = (span){all.desc, all.to + from, all.first + from, all.first + n_values * (i + 1) / n};
-        if (i < n - 1 && pthread_create(&threads[n_started], NULL, convert_span, &shares[i]) == 0)
+    for (int i = 0; i < n_threads; i++) {
+        shares[i] = (share){all.fill, all.context, all.buffer, all.end * i / n_threads, all.end * (i + 1) / n_threads};
+        if (i < n_threads - 1 && pthread_create(&threads[n_started], NULL, fill_share, &shares[i]) == 0)
             n_started++;
         else
-            convert_span(&shares[i]);
+            fill_share(&shares[i]);
     }
     while (n_started) pthread_join(threads[--n_started], NULL);
 }
 
-void cuda_staging_send(cuda_staging *s, void *to, const op_matrix_desc *desc) {
+void cuda_staging_carry(cuda_staging *s, void *to, size_t n_bytes, size_t n_items, cuda_staging_fill *fill,
+                        const void *context) {
     cuda_device *d = s->device;
-    size_t n_values = (size_t)desc->n * desc->k;
-    for (size_t first = 0; first < n_values; first += BUFFER_VALUES, s->turn ^= 1) {
-        if (!cuda_ok(d, cudaEventSynchronize(s->sent[s->turn]), "sending weights")) return;
-        span part = {desc, s->buffers[s->turn], first, MIN(n_values, first + BUFFER_VALUES)};
-        convert(part, s->n_threads);
-        cuda_upload((op_device *)d, (uint16_t *)to + first, part.to, (part.end - first) * sizeof *part.to);
-        cuda_ok(d, cudaEventRecord(s->sent[s->turn], d->stream), "sending weights");
+    CHECK(n_bytes <= CUDA_STAGING_BYTES);
+    s->turn ^= 1;
+    if (!cuda_ok(d, cudaEventSynchronize(s->sent[s->turn]), "sending weights")) return;
+    int n_threads = MIN(s->n_threads, (int)DIV_UP(n_bytes, BYTES_PER_THREAD));
+    fill_in_parallel((share){fill, context, s->buffers[s->turn], 0, n_items}, n_threads);
+    cuda_upload((op_device *)d, to, s->buffers[s->turn], n_bytes);
+    cuda_ok(d, cudaEventRecord(s->sent[s->turn], d->stream), "sending weights");
+}
+
+/* ---- Plain matrices ---- */
+
+void cuda_staging_bf16(uint16_t *to, op_type type, const void *from, size_t n) {
+    if (type == OP_BF16)
+        memcpy(to, from, n * sizeof *to);
+    else
+        for (size_t i = 0; i < n; i++) to[i] = bf16_from_f32(op_load(type, from, i));
+}
+
+/* A matrix's values from `first` on, counted along its rows. */
+typedef struct {
+    const op_matrix_desc *desc;
+    size_t first;
+} values;
+
+static void convert_values(const void *context, void *buffer, size_t first, size_t end) {
+    const values *v = context;
+    size_t k = v->desc->k;
+    for (size_t i = first, n; i < end; i += n) {
+        size_t column = (v->first + i) % k;
+        n = MIN(k - column, end - i);
+        uint16_t *to = (uint16_t *)buffer + i;
+        op_type type;
+        const char *row = host_matrix_row(v->desc, (int)((v->first + i) / k), &type);
+        if (row)
+            cuda_staging_bf16(to, type, row + column * op_type_bytes(type), n);
+        else
+            memset(to, 0, n * sizeof *to);
+    }
+}
+
+void cuda_staging_send(cuda_staging *s, void *to, const op_matrix_desc *desc) {
+    size_t n_values = (size_t)desc->n * desc->k, most = CUDA_STAGING_BYTES / sizeof(uint16_t);
+    for (values v = {desc, 0}; v.first < n_values; v.first += most) {
+        size_t n = MIN(most, n_values - v.first);
+        cuda_staging_carry(s, (uint16_t *)to + v.first, n * sizeof(uint16_t), n, convert_values, &v);
     }
 }

@@ -37,6 +37,12 @@ TEST(small_but_for_the_norm) {
     check(SHAPE(8192 + 48, 16, 16, {1, 1, 64, 64, false}), (op_check_config){.only = "add_norm"});
 }
 
+TEST(small_layouts) {
+    for (int i = 0; i < 2; i++)
+        check(SHAPE(256, 16, 200, {1, 1, 64, 64, false}),
+              (op_check_config){.only = i ? "matmul" : "embed", .layouts = LAYOUT_ALL});
+}
+
 #if !EMULATED
 TEST(whole_qwen_27b) { check(SHAPE(5120, 17408, 248320, {24, 4, 256, 64, true}, {16, 48, 128, 128}), WHOLE); }
 TEST(whole_qwen_0_8b) { check(SHAPE(1024, 3584, 248320, {8, 2, 256, 64, true}, {16, 16, 128, 128}), WHOLE); }
@@ -50,6 +56,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(small_smollm2),
         cmocka_unit_test(small_fp8_kv),
         cmocka_unit_test(small_but_for_the_norm),
+        cmocka_unit_test(small_layouts),
 #if !EMULATED
         cmocka_unit_test(whole_qwen_27b),
         cmocka_unit_test(whole_qwen_0_8b),

@@ -34,3 +34,6 @@ template <typename T> inline T ptx_shuffle_xor(T x, int distance, emu::site wher
 uint64_t ptx_clock_ns();
 
 inline float ptx_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+uint32_t ptx_bf16_fma(uint32_t a, uint32_t b, uint32_t c);
+inline uint32_t ptx_and_or(uint32_t a, uint32_t b, uint32_t c) { return (a & b) | c; }

@@ -49,6 +49,13 @@ inline void sincospif(float x, float *sine, float *cosine) { *sine = sin(M_PI * 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 
+inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
+    unsigned long long bytes = (unsigned long long)y << 32 | x;
+    unsigned chosen = 0;
+    for (int i = 0; i < 4; i++) chosen |= (unsigned)(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    return chosen;
+}
+
 /* ---- Memory. Fibres never interrupt each other, so plain accesses are atomic. ---- */
 
 template <typename T> inline T __ldg(const T *from) { return *from; }

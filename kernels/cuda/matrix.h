@@ -1,0 +1,15 @@
+/* The back end's matrices: which kernels hold and multiply each. */
+#pragma once
+
+#include "kernels/cuda/device.h"
+
+size_t cuda_matrix_scratch_bytes(const op_shape *shape);
+bool cuda_matrix_prepare(cuda_device *d, errmsg *err); /* Once the device has its scratch. */
+
+/* These have the contracts of the op_backend members of the same names. */
+uint64_t cuda_matrix_bytes(op_device *dev, const op_matrix_desc *desc);
+op_matrix *cuda_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *err);
+void cuda_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows);
+
+/* Queues y[r] = table[tokens[r]], for one row or more. */
+void cuda_matrix_embed(cuda_device *d, float *y, const op_matrix *table, const uint32_t *tokens, int n_rows);

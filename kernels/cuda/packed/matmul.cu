@@ -1,0 +1,328 @@
+/* y = W x for every quantised layout, on tensor cores, with W as the A operand and 8 rows of x as each B.
+ *
+ * Order of addition, for one output. Codes enter the tensor cores as exact BF16 integers (or e4m3 values), so no
+ * weight is rounded. A run is a group, or 64 columns if that is less. Its products are summed from zero, 16 columns
+ * at a time; one FP32 multiply-add then scales that into the split's sum, and another takes off the run's min times
+ * its sum of x. The splits' sums are added first to last. The splits depend on the matrix alone, so all the kernels
+ * below give a row the same bits.
+ *
+ * A warp has one strip and a block shares its rows of x. Both arrive through a ring of stages, a step in each.
+ *   Narrow kernels, for up to 64 rows: a block has one split, and a strip's last warp to finish adds the splits.
+ *   The wide kernel, for prefill: a block has twice the strips, 64 of the rows, and all the splits in turn. */
+#include "kernels/cuda/packed/tile.cuh"
+
+namespace {
+
+constexpr int NARROW_WARPS = 4, WIDE_WARPS = 8, MAX_STAGES = 4, X_PIECES = PACKED_STEP / 8;
+constexpr int NARROW_SHARED_BYTES = 74 * 1024; /* Three blocks fit a multiprocessor of sm_90. */
+
+/* How a launch divides a segment. Fewer warps have strips where two stages would not fit otherwise. */
+struct share {
+    int first_block, strips_per_block, n_stages;
+};
+
+struct product {
+    packed_matrix w;
+    share shares[4];
+    void *y;
+    const bf16 *x;
+    int n_rows;
+    float4 *partials;
+    int *arrivals;
+};
+
+/* [tile of the strip][8 rows of x], as C fragments. */
+template <int Octets> struct sums {
+    float v[2][Octets][4];
+
+    template <typename F> __device__ __forceinline__ void each(F f) {
+#pragma unroll
+        for (int j = 0; j < Octets; j++)
+#pragma unroll
+            for (int m = 0; m < 2; m++) f(v[m][j], m, j);
+    }
+
+    /* Adding to -0 changes no bit, not even of a zero. */
+    __device__ __forceinline__ void clear() {
+        each([](float(&c)[4], int, int) { c[0] = c[1] = c[2] = c[3] = -0.0f; });
+    }
+};
+
+/* ---- One step ---- */
+
+/* A stage is x [rows][X_PIECES], swizzled against bank conflicts, then each warp's two tiles. */
+PACKED_INLINE int x_piece(int row, int piece) { return row * X_PIECES + (piece ^ (row & 7)); }
+
+PACKED_INLINE void add_scaled(float (&c)[4], float2 scale, const float (&part)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) c[i] = fmaf(i < 2 ? scale.x : scale.y, part[i], c[i]);
+}
+
+/* Columns [first, first + 16 N) of half a step, where `a` are their fragments, against one octet of rows. */
+template <typename Half, int N, int Octets>
+PACKED_INLINE void multiply_octet(sums<Octets> &sum, int j, const Half (&w)[2], const uint4 (&a)[2][N], int first,
+                                  const uint4 *x, int half, int lane) {
+    constexpr int PER_RUN = Half::RUN / 16;
+    uint32_t b[N][2];
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+        uint4 two = ptx_ldmatrix(x + x_piece(8 * j + lane % 8, (half * HALF_COLUMNS + first) / 8 + 2 * i + lane / 8));
+        b[i][0] = two.x, b[i][1] = two.y, b[i + 1][0] = two.z, b[i + 1][1] = two.w;
+    }
+#pragma unroll
+    for (int start = 0; start < N; start += PER_RUN) {
+        float dots[2][4] = {}, minus_x[4] = {};
+#pragma unroll
+        for (int i = start; i < start + PER_RUN; i++) {
+            constexpr uint32_t MINUS_ONE = BF16_ONE | BF16_SIGN;
+            ptx_mma(dots[0], a[0][i], b[i][0], b[i][1]);
+            ptx_mma(dots[1], a[1][i], b[i][0], b[i][1]);
+            if (Half::MINS) ptx_mma(minus_x, make_uint4(MINUS_ONE, MINUS_ONE, MINUS_ONE, MINUS_ONE), b[i][0], b[i][1]);
+        }
+        int run = (first + 16 * start) / Half::RUN;
+#pragma unroll
+        for (int m = 0; m < 2; m++) {
+            add_scaled(sum.v[m][j], w[m].scale(run), dots[m]);
+            if constexpr (Half::MINS) add_scaled(sum.v[m][j], w[m].min(run), minus_x);
+        }
+    }
+}
+
+template <typename Half, int Octets>
+PACKED_INLINE void multiply_step(sums<Octets> &sum, const packed_format &f, const char *tiles, const uint4 *x, int n_rows) {
+    constexpr int N = MAX(Half::RUN, 32) / 16;
+    int lane = threadIdx.x % WARP;
+#pragma unroll (Octets > 2 ? 1 : 2)
+    for (int half = 0; half < 2; half++) {
+        Half w[2];
+        w[0].load(f, tiles, half, lane);
+        w[1].load(f, tiles + f.tile_bytes, half, lane);
+#pragma unroll
+        for (int first = 0; first < HALF_COLUMNS; first += 16 * N) {
+            uint4 a[2][N];
+#pragma unroll
+            for (int i = 0; i < 2 * N; i++) a[i % 2][i / 2] = w[i % 2].fragment(first / 16 + i / 2);
+#pragma unroll
+            for (int j = 0; j < Octets; j++)
+                if (j < 4 || n_rows > 32) multiply_octet(sum, j, w, a, first, x, half, lane);
+        }
+    }
+}
+
+/* Calls run with the format's half_tile. Choosing inside the kernel lets one launch cover a matrix of mixed parts. */
+template <typename F> PACKED_INLINE void with_layout(const packed_format &f, F run) {
+    switch (f.kind) {
+    case LAYOUT_INT4:
+    case LAYOUT_INT4_ZERO:
+        return f.group == 32 ? run(half_tile<LAYOUT_INT4, 4, 32>{}) : run(half_tile<LAYOUT_INT4, 4, 128>{});
+    case LAYOUT_INT8: return run(half_tile<LAYOUT_INT8, 8, 32>{});
+    case LAYOUT_NL4: return run(half_tile<LAYOUT_NL4, 4, 32>{});
+    case LAYOUT_FP8: return run(half_tile<LAYOUT_FP8, 8, 128>{});
+    case LAYOUT_INT4_K: return run(half_tile<LAYOUT_INT4_K, 4, 32>{});
+    case LAYOUT_INT5_K: return run(half_tile<LAYOUT_INT5_K, 5, 32>{});
+    case LAYOUT_INT6_K: return run(half_tile<LAYOUT_INT6_K, 6, 16>{});
+    case LAYOUT_NL4_K: return run(half_tile<LAYOUT_NL4_K, 4, 32>{});
+    default: return run(half_tile<LAYOUT_PLAIN, 16, 128>{});
+    }
+}
+
+/* ---- Loads ---- */
+
+/* Rows and columns that x does not have arrive as zeros. */
+template <int Octets, int Warps> PACKED_INLINE void fetch_x(uint4 *stage, const bf16 *x, int k, int n_rows, int step) {
+    constexpr int ROWS_AT_ONCE = Warps * WARP / X_PIECES;
+    int piece = threadIdx.x % X_PIECES, column = step * PACKED_STEP + 8 * piece;
+#pragma unroll
+    for (int first = 0; first < 8 * Octets; first += ROWS_AT_ONCE) {
+        int row = first + threadIdx.x / X_PIECES;
+        bool exists = row < n_rows && column < k;
+        ptx_cp_async(stage + x_piece(row, piece), x + (exists ? row * k + column : 0), exists);
+    }
+}
+
+PACKED_INLINE void fetch_tiles(uint4 *to, const uint4 *from, int n_pieces) {
+    constexpr int FEWEST = 4 * WARP; /* Two tiles of 4-bit codes. */
+    int lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int i = 0; i < FEWEST; i += WARP) ptx_cp_async(to + lane + i, from + lane + i);
+#pragma unroll 1
+    for (int i = FEWEST + lane; i < n_pieces; i += WARP) ptx_cp_async(to + i, from + i);
+}
+
+PACKED_INLINE void await_oldest(int n_stages) {
+    static_assert(MAX_STAGES == 4);
+    if (n_stages == 4)
+        ptx_cp_async_wait<2>();
+    else if (n_stages == 3)
+        ptx_cp_async_wait<1>();
+    else
+        ptx_cp_async_wait<0>();
+    __syncthreads();
+}
+
+/* ---- Endings ---- */
+
+/* Publishes one split's sums. In the last of a strip's warps to do so, it adds all the splits and returns true. */
+template <int Octets>
+PACKED_INLINE bool merge_splits(sums<Octets> &sum, const product &p, int first_slot, int split, int n_splits) {
+    constexpr int SLOT = 2 * Octets * WARP;
+    int lane = threadIdx.x % WARP, n_before = 0;
+    float4 *partials = p.partials + first_slot * SLOT + lane;
+    sum.each([&](float(&c)[4], int m, int j) {
+        if (8 * j < p.n_rows) partials[split * SLOT + (2 * j + m) * WARP] = make_float4(c[0], c[1], c[2], c[3]);
+    });
+    __threadfence();
+    __syncwarp();
+    if (lane == 0) n_before = atomicAdd(p.arrivals + first_slot, 1);
+    if (__shfl_sync(ALL_LANES, n_before, 0) != n_splits - 1) return false;
+    __threadfence();
+    __syncwarp();
+    if (lane == 0) p.arrivals[first_slot] = 0;
+    sum.clear();
+#pragma unroll (8 / Octets)
+    for (int i = 0; i < n_splits; i++)
+        sum.each([&](float(&c)[4], int m, int j) {
+            float4 part = 8 * j < p.n_rows ? __ldcg(partials + i * SLOT + (2 * j + m) * WARP) : make_float4(0, 0, 0, 0);
+            c[0] += part.x, c[1] += part.y, c[2] += part.z, c[3] += part.w;
+        });
+    return true;
+}
+
+template <int Octets>
+PACKED_INLINE void write_outputs(sums<Octets> &sum, const product &p, const packed_segment &s, int strip, int first_row) {
+    int lane = threadIdx.x % WARP, first = strip * (s.glu ? PACKED_TILE_ROWS : PACKED_STRIP_ROWS) + lane / 4;
+    sum.each([&](float(&c)[4], int m, int j) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int row = first_row + 8 * j + lane % 4 * 2 + i % 2, output = first + m * PACKED_TILE_ROWS + i / 2 * 8;
+            if (row >= p.n_rows || output >= s.n_outputs || (s.glu && m)) continue;
+            float value = s.glu ? silu(c[i]) * sum.v[1][j][i] : c[i];
+            size_t at = (size_t)row * p.w.width + s.first_output + output;
+            if (p.w.y_type == OP_F32)
+                static_cast<float *>(p.y)[at] = value;
+            else
+                static_cast<bf16 *>(p.y)[at] = bf16_from_float(value);
+        }
+    });
+}
+
+/* ---- The kernel. Neighbouring blocks have the same strips: other splits of them if narrow, other rows if wide. ---- */
+
+template <int Octets, int Warps>
+__global__ void __launch_bounds__(Warps *WARP, Warps == WIDE_WARPS ? 1 : 3) multiply(const __grid_constant__ product p) {
+    constexpr bool WIDE = Warps == WIDE_WARPS;
+    constexpr int ROWS = 8 * Octets;
+    int index = 0;
+    while (index + 1 < p.w.n_segments && (int)blockIdx.x >= p.shares[index + 1].first_block) index++;
+    const packed_segment &s = p.w.segments[index];
+    const packed_format f = s.format;
+    const share mine = p.shares[index];
+
+    int n_steps = p.w.n_steps, n_splits = s.n_splits, n_neighbours = WIDE ? DIV_UP(p.n_rows, ROWS) : n_splits;
+    int block = blockIdx.x - mine.first_block, warp = threadIdx.x / WARP;
+    int strip = block / n_neighbours * mine.strips_per_block + warp;
+    int split = WIDE ? 0 : block % n_neighbours, first_row = WIDE ? block % n_neighbours * ROWS : 0;
+    int first_step = split * n_steps / n_splits, split_end = (split + 1) * n_steps / n_splits;
+    int end = WIDE ? n_steps : split_end, n_rows = p.n_rows - first_row;
+    bool busy = warp < mine.strips_per_block && strip < s.n_strips;
+
+    int n_pieces = 2 * f.tile_bytes / 16, stage_pieces = ROWS * X_PIECES + mine.strips_per_block * n_pieces;
+    int tiles_at = ROWS * X_PIECES + warp * n_pieces;
+    const uint4 *stream = reinterpret_cast<const uint4 *>(s.strips) + (size_t)strip * n_steps * n_pieces;
+    const bf16 *x = p.x + (size_t)first_row * p.w.k;
+    auto stage = [&](int slot) { return shared_memory<uint4>() + slot * stage_pieces; };
+    auto fetch = [&](int slot, int step) {
+        if (step < end) {
+            if (busy) fetch_tiles(stage(slot) + tiles_at, stream + step * n_pieces, n_pieces);
+            fetch_x<Octets, Warps>(stage(slot), x, p.w.k, n_rows, step);
+        }
+        ptx_cp_async_commit();
+    };
+
+    sums<Octets> sum, total;
+    sum.clear();
+    if constexpr (WIDE) total.clear();
+#pragma unroll 1
+    for (int i = 0; i < mine.n_stages - 1; i++) fetch(i, first_step + i);
+    with_layout(f, [&](auto half) {
+#pragma unroll 1
+        for (int step = first_step, slot = 0, free_slot = mine.n_stages - 1; step < end; step++) {
+            await_oldest(mine.n_stages);
+            fetch(free_slot, step + mine.n_stages - 1);
+            const char *tiles = reinterpret_cast<const char *>(stage(slot) + tiles_at);
+            if (busy) multiply_step<decltype(half)>(sum, f, tiles, stage(slot), n_rows);
+            free_slot = slot;
+            slot = slot + 1 == mine.n_stages ? 0 : slot + 1;
+            if (WIDE && step + 1 == split_end) {
+                total.each([&](float(&c)[4], int m, int j) { add_scaled(c, make_float2(1, 1), sum.v[m][j]); });
+                sum.clear();
+                split_end = (++split + 1) * n_steps / n_splits;
+            }
+        }
+    });
+    if (busy && (WIDE || n_splits == 1 || merge_splits(sum, p, s.first_slot + strip * n_splits, split, n_splits)))
+        write_outputs(WIDE ? total : sum, p, s, strip, first_row);
+}
+
+/* ---- Launches ---- */
+
+struct variant {
+    void (*kernel)(product);
+    int rows, n_warps;
+};
+
+const variant NARROW[] = {{multiply<1, NARROW_WARPS>, 8, NARROW_WARPS},
+                          {multiply<2, NARROW_WARPS>, 16, NARROW_WARPS},
+                          {multiply<PACKED_SPLIT_ROWS / 8, NARROW_WARPS>, PACKED_SPLIT_ROWS, NARROW_WARPS}};
+const variant WIDE = {multiply<8, WIDE_WARPS>, 64, WIDE_WARPS};
+
+void launch_product(cudaStream_t stream, const variant &v, int max_shared_bytes, product p) {
+    int n_blocks = 0, shared_bytes = 0, x_bytes = v.rows * PACKED_STEP * sizeof(bf16);
+    for (int i = 0; i < p.w.n_segments; i++) {
+        const packed_segment &s = p.w.segments[i];
+        int step_bytes = 2 * s.format.tile_bytes;
+        int strips = MIN(MIN(v.n_warps, s.n_strips), (max_shared_bytes / 2 - x_bytes) / step_bytes);
+        int stage_bytes = x_bytes + strips * step_bytes, n_stages = MIN(max_shared_bytes / stage_bytes, MAX_STAGES);
+        p.shares[i] = {n_blocks, strips, n_stages};
+        n_blocks += DIV_UP(s.n_strips, strips) * (&v == &WIDE ? DIV_UP(p.n_rows, v.rows) : s.n_splits);
+        shared_bytes = MAX(shared_bytes, n_stages * stage_bytes);
+    }
+    launch(v.kernel, n_blocks, v.n_warps * WARP, shared_bytes, stream, p);
+}
+
+/* Wide blocks pay once there are enough of them to fill the card, or if narrow ones would not fill it either. */
+bool suits_wide(const packed_matrix *w, int n_rows, int n_sms) {
+    int64_t n_strips = 0, n_narrow_warps = 0;
+    for (const packed_segment *s = w->segments; s < w->segments + w->n_segments; s++) {
+        n_strips += s->n_strips;
+        n_narrow_warps += s->n_strips * s->n_splits;
+    }
+    return n_rows > 2 * PACKED_SPLIT_ROWS && (n_strips * DIV_UP(n_rows, WIDE.rows) >= WIDE_WARPS * n_sms * 3 / 4 ||
+                                              n_narrow_warps < NARROW_WARPS * n_sms);
+}
+
+} // namespace
+
+bool packed_prepare_kernels(packed_workspace *workspace, errmsg *err) {
+    int card = 0;
+    cudaGetDevice(&card);
+    cudaError_t status = cudaDeviceGetAttribute(&workspace->max_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, card);
+    if (status != cudaSuccess) return err_set(err, "cannot query the GPU: %s", cudaGetErrorString(status));
+    for (const variant &v : NARROW)
+        if (!allow_shared(v.kernel, NARROW_SHARED_BYTES, err)) return false;
+    return allow_shared(WIDE.kernel, workspace->max_shared_bytes, err);
+}
+
+void packed_matmul(cudaStream_t stream, const packed_workspace *workspace, void *y, const void *x,
+                   const packed_matrix *w, int n_rows) {
+    product p = {*w, {}, y, (const bf16 *)x, n_rows, (float4 *)workspace->scratch, workspace->arrivals};
+    if (suits_wide(w, n_rows, workspace->n_sms)) return launch_product(stream, WIDE, workspace->max_shared_bytes, p);
+    for (size_t first = 0; first < (size_t)n_rows; first += PACKED_SPLIT_ROWS) {
+        p.y = (char *)y + first * w->width * op_type_bytes(w->y_type);
+        p.x = (const bf16 *)x + first * w->k;
+        p.n_rows = MIN(n_rows - (int)first, (int)PACKED_SPLIT_ROWS);
+        const variant *v = NARROW;
+        while (v->rows < p.n_rows) v++;
+        launch_product(stream, *v, NARROW_SHARED_BYTES, p);
+    }
+}

@@ -1,0 +1,128 @@
+#include "kernels/cuda/packed/matrix.h"
+
+#include "common/util.h"
+#include "kernels/cuda/staging.h"
+
+enum { FEWEST_SPLIT_STEPS = 4, MOST_SPLITS = 16 }; /* Beyond these, starting and merging cost more than they gain. */
+
+/* ---- Planning ---- */
+
+static packed_format format_of(weight_layout l) {
+    packed_format f = {.kind = l.kind, .scale_type = l.scale_type, .code_bits = 16, .group = PACKED_STEP};
+    if (l.kind != LAYOUT_PLAIN) {
+        f.code_bits = layout_code_bits(l.kind);
+        f.group = l.group == 64 || l.kind == LAYOUT_INT8 ? 32 : l.group;
+        f.n_scales = layout_two_level(l) ? 1 + layout_has_mins(l) : PACKED_STEP / f.group;
+    }
+    int row_bytes = PACKED_STEP * f.code_bits / 8 + f.n_scales * (int)op_type_bytes(l.scale_type);
+    if (layout_two_level(l)) {
+        f.sub_scales_at = PACKED_TILE_ROWS * row_bytes;
+        row_bytes += PACKED_STEP / f.group;
+    }
+    if (layout_has_offsets(l)) {
+        f.offsets_at = PACKED_TILE_ROWS * row_bytes;
+        row_bytes += PACKED_STEP / f.group;
+    }
+    f.tile_bytes = PACKED_TILE_ROWS * row_bytes;
+    return f;
+}
+
+static size_t strip_bytes(const packed_matrix *w, const packed_segment *s) {
+    return (size_t)2 * w->n_steps * s->format.tile_bytes;
+}
+
+/* Gives each warp about the same bytes to read, and never makes more than PACKED_WARPS slots. */
+static void plan_splits(packed_matrix *w, size_t n_bytes) {
+    int n_slots = 0, most = MIN(MOST_SPLITS, w->n_steps / FEWEST_SPLIT_STEPS);
+    for (packed_segment *s = w->segments; s < w->segments + w->n_segments; s++) {
+        s->n_splits = MAX(1, MIN((int)(strip_bytes(w, s) * PACKED_WARPS / n_bytes), most));
+        s->first_slot = n_slots;
+        if (s->n_splits > 1) n_slots += s->n_strips * s->n_splits;
+    }
+}
+
+size_t packed_plan(packed_matrix *w, const op_matrix_desc *desc) {
+    bool glu = desc->kind == OP_MATRIX_GLU && layout_equal(desc->parts[0].layout, desc->parts[1].layout);
+    *w = (packed_matrix){.k = desc->k,
+                         .n_steps = DIV_UP(desc->k, PACKED_STEP),
+                         .width = glu ? desc->n / 2 : desc->n,
+                         .y_type = desc->kind == OP_MATRIX_VOCAB ? OP_F32 : OP_BF16,
+                         .n_segments = glu ? 1 : desc->n_parts};
+    size_t n_bytes = 0;
+    for (int i = 0, first = 0; i < w->n_segments; first += desc->parts[i++].n_rows) {
+        packed_segment *s = &w->segments[i];
+        *s = (packed_segment){.format = format_of(desc->parts[i].layout), .glu = glu, .first_output = first};
+        s->n_outputs = i == w->n_segments - 1 ? w->width - first : desc->parts[i].n_rows;
+        s->n_strips = DIV_UP(s->n_outputs, glu ? PACKED_TILE_ROWS : PACKED_STRIP_ROWS);
+        n_bytes += s->n_strips * strip_bytes(w, s);
+    }
+    plan_splits(w, n_bytes);
+    return n_bytes;
+}
+
+/* ---- Loading. Host threads unpack a batch of rows, which travels to the scratch, where a kernel makes tiles. ---- */
+
+typedef struct {
+    const op_part *part;
+    int k, first_row, n_rows;
+} batch;
+
+static size_t unpacked_row_bytes(weight_layout l, size_t k) {
+    return l.kind == LAYOUT_PLAIN ? k * sizeof(uint16_t) : k + 2 * sizeof(float) * k / layout_block(l) + 2 * k / l.group;
+}
+
+/* The batch's arrays in a buffer, from one of its rows on. */
+static layout_rows rows_in(void *buffer, const batch *b, size_t row) {
+    weight_layout l = b->part->layout;
+    uint8_t *codes = buffer;
+    if (l.kind == LAYOUT_PLAIN) return (layout_rows){.codes = codes + row * unpacked_row_bytes(l, b->k)};
+    size_t n = b->n_rows, n_blocks = b->k / layout_block(l), n_groups = b->k / l.group;
+    float *scales = (float *)(codes + n * b->k);
+    uint8_t *bytes = (uint8_t *)(scales + 2 * n * n_blocks);
+    return (layout_rows){codes + row * b->k, scales + row * n_blocks, scales + (n + row) * n_blocks,
+                         (int8_t *)bytes + row * n_groups, bytes + (n + row) * n_groups};
+}
+
+/* An item is the rows of one tile. */
+static void unpack_tiles(const void *context, void *buffer, size_t first, size_t end) {
+    const batch *b = context;
+    for (int row = (int)first * PACKED_TILE_ROWS; row < (int)end * PACKED_TILE_ROWS; row += PACKED_TILE_ROWS) {
+        layout_span span = {b->first_row + row, MIN(PACKED_TILE_ROWS, b->n_rows - row), 0, b->k};
+        layout_rows out = rows_in(buffer, b, row);
+        if (b->part->layout.kind != LAYOUT_PLAIN)
+            b->part->unpack(b->part, span, &out);
+        else
+            for (size_t r = 0; r < (size_t)span.n_rows; r++)
+                cuda_staging_bf16((uint16_t *)out.codes + r * b->k, b->part->type,
+                                  (const char *)b->part->data + (span.first_row + r) * b->part->stride_bytes, b->k);
+    }
+}
+
+static void load_part(cuda_device *d, const packed_matrix *w, const op_part *part, int index) {
+    bool glu = w->segments[0].glu;
+    size_t row_bytes = unpacked_row_bytes(part->layout, w->k);
+    int most_rows = (int)(MIN(d->scratch_bytes, CUDA_STAGING_BYTES) / row_bytes / PACKED_TILE_ROWS) * PACKED_TILE_ROWS;
+    if (!most_rows) cuda_fail(d, "sending weights", "a matrix has too many columns");
+    for (int first = 0; first < part->n_rows && !d->failed; first += most_rows) {
+        batch b = {part, w->k, first, MIN(most_rows, part->n_rows - first)};
+        cuda_staging_carry(d->staging, d->scratch, b.n_rows * row_bytes, DIV_UP(b.n_rows, PACKED_TILE_ROWS), unpack_tiles, &b);
+        int tile = first / PACKED_TILE_ROWS;
+        packed_source source = {.rows = rows_in(d->scratch, &b, 0),
+                                .n_rows = b.n_rows,
+                                .group = part->layout.group,
+                                .block = layout_block(part->layout),
+                                .first_tile = glu ? 2 * tile + index : tile,
+                                .tile_stride = glu ? 2 : 1};
+        packed_store(d->stream, w, glu ? 0 : index, &source);
+        cuda_ok(d, cudaGetLastError(), "packing weights");
+    }
+}
+
+void packed_load(cuda_device *d, packed_matrix *w, void *memory, const op_matrix_desc *desc) {
+    char *next = memory;
+    for (packed_segment *s = w->segments; s < w->segments + w->n_segments; s++) {
+        s->strips = next;
+        next += s->n_strips * strip_bytes(w, s);
+    }
+    for (int i = 0; i < desc->n_parts; i++) load_part(d, w, &desc->parts[i], i);
+}

@@ -1,0 +1,12 @@
+/* Lays a matrix out in tiles, and loads it. */
+#pragma once
+
+#include "kernels/cuda/device.h"
+#include "kernels/cuda/packed/kernels.h"
+
+/* Fills all of w but its pointers, and returns the bytes that it needs. It reads no part's data. A GLU matrix whose
+ * parts differ in layout is planned as a plain one: w->width tells. */
+size_t packed_plan(packed_matrix *w, const op_matrix_desc *desc);
+
+/* Queues the filling of that many zeroed bytes. The parts have been read when this returns. */
+void packed_load(cuda_device *d, packed_matrix *w, void *memory, const op_matrix_desc *desc);

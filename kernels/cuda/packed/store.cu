@@ -1,0 +1,120 @@
+/* Writing tiles at load, and reading single weights back for `embed`. */
+#include "kernels/cuda/packed/tile.cuh"
+
+namespace {
+
+PACKED_INLINE char *tile_at(const packed_segment &s, int n_steps, int tile, int step) {
+    return s.strips + (((size_t)(tile / 2) * n_steps + step) * 2 + tile % 2) * s.format.tile_bytes;
+}
+
+/* ---- Storing ---- */
+
+__device__ void put_code(const packed_format &f, char *tile, int row, int column, uint32_t code) {
+    for (int plane = 0; plane <= (f.code_bits > low_bits(f.code_bits)); plane++) {
+        code_place p = place_of(f, row, column, plane);
+        *reinterpret_cast<uint32_t *>(tile + p.at) |= (code & ((1u << p.bits) - 1)) << p.shift;
+        code >>= p.bits;
+    }
+}
+
+__device__ void put_scale(const packed_format &f, char *tile, int row, int i, float scale) {
+    char *scales = tile + scales_at(f.code_bits);
+    int entry = entry_of(row, i, f.n_scales);
+    if (f.scale_type == OP_F32)
+        reinterpret_cast<float *>(scales)[entry] = scale;
+    else
+        reinterpret_cast<uint16_t *>(scales)[entry] =
+            f.scale_type == OP_F16 ? __half_as_ushort(__float2half_rn(scale)) : bf16_from_float(scale);
+}
+
+/* All but the codes of one group. `at` is its first weight's index in the source. */
+__device__ void put_group(const packed_format &f, char *tile, int row, int group, const packed_source &from, size_t at) {
+    int entry = entry_of(row, group, PACKED_STEP / f.group);
+    if (f.sub_scales_at) tile[f.sub_scales_at + entry] = (char)(from.rows.sub_scales[at / from.group] + SUB_SCALE_BIAS);
+    if (f.offsets_at) tile[f.offsets_at + entry] = (char)from.rows.offsets[at / from.group];
+    if (group < f.n_scales)
+        put_scale(f, tile, row, group, (group && has_mins(f.kind) ? from.rows.min_scales : from.rows.scales)[at / from.block]);
+}
+
+/* A warp builds one tile in shared memory. Each lane writes the codes that it will read, so no two share a word. */
+__global__ void store(const packed_segment to, const packed_source from, int k, int n_steps) {
+    const packed_format &f = to.format;
+    int lane = threadIdx.x, step = blockIdx.x % n_steps, tile_index = blockIdx.x / n_steps;
+    int n_rows = min(from.n_rows - tile_index * PACKED_TILE_ROWS, (int)PACKED_TILE_ROWS);
+    int n_columns = min(k - step * PACKED_STEP, (int)PACKED_STEP);
+    size_t first = (size_t)tile_index * PACKED_TILE_ROWS * k + step * PACKED_STEP;
+    uint4 *pieces = shared_memory<uint4>();
+    char *tile = reinterpret_cast<char *>(pieces);
+
+    for (int i = lane; i < f.tile_bytes / 16; i += WARP) pieces[i] = make_uint4(0, 0, 0, 0);
+    __syncthreads();
+    for (int row = lane / 4; row < n_rows; row += 8) {
+        size_t at = first + (size_t)row * k;
+        for (int c = lane % 4 * 2; c < n_columns; c += c % 2 ? 7 : 1)
+            put_code(f, tile, row, c,
+                     f.kind == LAYOUT_PLAIN ? reinterpret_cast<const bf16 *>(from.rows.codes)[at + c] : from.rows.codes[at + c]);
+        for (int group = lane % 4; group * f.group < n_columns; group += 4)
+            put_group(f, tile, row, group, from, at + group * f.group);
+    }
+    __syncthreads();
+    uint4 *out = reinterpret_cast<uint4 *>(tile_at(to, n_steps, from.first_tile + tile_index * from.tile_stride, step));
+    for (int i = lane; i < f.tile_bytes / 16; i += WARP) out[i] = pieces[i];
+}
+
+/* ---- Reading ---- */
+
+constexpr int EMBED_THREADS = 256;
+
+__device__ uint32_t get_code(const packed_format &f, const char *tile, int row, int column) {
+    uint32_t code = 0;
+    for (int plane = f.code_bits > low_bits(f.code_bits); plane >= 0; plane--) {
+        code_place p = place_of(f, row, column, plane);
+        code = code << p.bits | (*reinterpret_cast<const uint32_t *>(tile + p.at) >> p.shift & ((1u << p.bits) - 1));
+    }
+    return code;
+}
+
+__device__ float get_scale(const packed_format &f, const char *tile, int row, int i) {
+    float2 both = load_scales(f.scale_type, tile + scales_at(f.code_bits), entry_of(row, i, f.n_scales) / 2);
+    return row < 8 ? both.x : both.y;
+}
+
+/* As layout_value. */
+__device__ float get_weight(const packed_format &f, const char *tile, int row, int column) {
+    int code = get_code(f, tile, row, column), group = column / f.group;
+    if (f.kind == LAYOUT_PLAIN) return bf16_low(code);
+    const uint8_t *entry = reinterpret_cast<const uint8_t *>(tile) + entry_of(row, group, PACKED_STEP / f.group);
+    float scale = get_scale(f, tile, row, f.sub_scales_at ? 0 : group);
+    if (f.sub_scales_at) scale *= entry[f.sub_scales_at] - SUB_SCALE_BIAS;
+    if (has_mins(f.kind)) return scale * code - get_scale(f, tile, row, 1) * entry[f.offsets_at];
+    switch (f.kind) {
+    case LAYOUT_INT8: return scale * (int8_t)code;
+    case LAYOUT_INT4: return scale * (code - 8);
+    case LAYOUT_INT4_ZERO: return scale * (code - entry[f.offsets_at]);
+    case LAYOUT_INT6_K: return scale * (code - 32);
+    case LAYOUT_FP8: return scale * bf16_low(from_e4m3(code << 8));
+    default: return scale * (int8_t)look_up_nl4(code);
+    }
+}
+
+__global__ void embed(float *y, const __grid_constant__ packed_matrix table, const uint32_t *tokens) {
+    int column = blockIdx.y * EMBED_THREADS + threadIdx.x, token = tokens[blockIdx.x], i = 0;
+    if (column >= table.k) return;
+    while (i + 1 < table.n_segments && token >= table.segments[i + 1].first_output) i++;
+    const packed_segment &s = table.segments[i];
+    int row = token - s.first_output;
+    const char *tile = tile_at(s, table.n_steps, row / PACKED_TILE_ROWS, column / PACKED_STEP);
+    y[(size_t)blockIdx.x * table.k + column] = get_weight(s.format, tile, row % PACKED_TILE_ROWS, column % PACKED_STEP);
+}
+
+} // namespace
+
+void packed_store(cudaStream_t stream, const packed_matrix *w, int segment, const packed_source *source) {
+    const packed_segment &s = w->segments[segment];
+    launch(store, DIV_UP(source->n_rows, PACKED_TILE_ROWS) * w->n_steps, WARP, s.format.tile_bytes, stream, s, *source,
+           w->k, w->n_steps);
+}
+
+void packed_embed(cudaStream_t stream, float *y, const packed_matrix *table, const uint32_t *tokens, int n_rows) {
+    launch(embed, dim3(n_rows, DIV_UP(table->k, EMBED_THREADS)), EMBED_THREADS, 0, stream, y, *table, tokens);
+}

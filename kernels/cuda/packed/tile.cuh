@@ -1,0 +1,176 @@
+/* Where each number lies in a tile, and how a lane turns its share into fragments.
+ *
+ * The codes come as two halves of 64 columns. A half is four A fragments of ptx_mma, so a lane has 16 pairs of codes.
+ * The two codes of a pair lie 16 bits apart in one word, where a shift and a mask make two BF16 values of them.
+ * Codes of 5 and 6 bits have a plane of their low four bits, then a plane of the rest.
+ *
+ * Then come scales, sub-scales plus 128, and offsets, each as [row % 8][along the row][row / 8], since a lane's sums
+ * belong to rows g and g + 8. */
+#pragma once
+
+#include "kernels/cuda/launch.cuh"
+
+#include "kernels/cuda/packed/kernels.h"
+#include "kernels/cuda/ptx.cuh"
+
+#include <cuda_fp16.h>
+
+#define PACKED_INLINE static __device__ __forceinline__
+
+constexpr int HALF_COLUMNS = PACKED_STEP / 2, SUB_SCALE_BIAS = 128;
+
+/* ---- Places ---- */
+
+PACKED_INLINE constexpr bool is_nl4(layout_kind kind) { return kind == LAYOUT_NL4 || kind == LAYOUT_NL4_K; }
+PACKED_INLINE constexpr bool has_mins(layout_kind kind) { return kind == LAYOUT_INT4_K || kind == LAYOUT_INT5_K; }
+PACKED_INLINE constexpr int low_bits(int code_bits) { return code_bits < 8 ? 4 : code_bits; }
+PACKED_INLINE constexpr int half_bytes(int code_bits) { return PACKED_TILE_ROWS * HALF_COLUMNS * code_bits / 8; }
+PACKED_INLINE constexpr int scales_at(int code_bits) { return 2 * half_bytes(code_bits); }
+
+/* A lane has as many words of a plane as the plane has bits. The warp's words interleave in runs of up to four. */
+PACKED_INLINE constexpr int word_at(int bits, int lane, int word) {
+    return 4 * (word / 4 * 4 * WARP + lane * MIN(bits, 4) + word % 4);
+}
+
+/* Of entry i of a row's n, in any of the arrays after the codes. */
+PACKED_INLINE constexpr int entry_of(int row, int i, int n) { return (row % 8 * n + i) * 2 + row / 8; }
+
+struct code_place {
+    int at, shift, bits;
+};
+
+PACKED_INLINE code_place place_of(const packed_format &f, int row, int column, bool high_plane) {
+    int low = low_bits(f.code_bits), bits = high_plane ? f.code_bits - low : low, pairs_in_word = 16 / bits;
+    int lane = row % 8 * 4 + column % 8 / 2, pair = column % HALF_COLUMNS / 8 * 2 + row / 8, second = column % 2;
+    int plane = column / HALF_COLUMNS * half_bytes(f.code_bits) + (high_plane ? half_bytes(low) : 0);
+    /* NL4's codes are looked up four at a time, and the bytes that result must lie as 8-bit codes do. */
+    int shift = is_nl4(f.kind) ? pair % 4 / 2 * 16 + second * 8 + pair % 2 * 4 : pair % pairs_in_word * bits + 16 * second;
+    return {plane + word_at(bits, lane, pair / pairs_in_word), shift, bits};
+}
+
+/* ---- Conversions, all exact ---- */
+
+PACKED_INLINE float f16_low(uint32_t pair) { return __half2float(__ushort_as_half((uint16_t)pair)); }
+
+PACKED_INLINE float2 load_scales(op_type type, const char *scales, int pair) {
+    if (type == OP_F32) return reinterpret_cast<const float2 *>(scales)[pair];
+    uint32_t two = reinterpret_cast<const uint32_t *>(scales)[pair];
+    return type == OP_F16 ? make_float2(f16_low(two), f16_low(two >> 16)) : make_float2(bf16_low(two), bf16_high(two));
+}
+
+constexpr uint32_t BOTH = 0x00010001u, BF16_ONE = 0x3f80 * BOTH, BF16_SIGN = 0x8000 * BOTH;
+constexpr uint32_t BF16_128 = 0x4300 * BOTH; /* Its last place is 1, so it takes an integer below 128 by OR. */
+
+PACKED_INLINE uint32_t bf16_add(uint32_t a, uint32_t b) { return ptx_bf16_fma(a, BF16_ONE, b); }
+
+/* Bytes 0 and 2 as signed integers: 128 plus the low seven bits, less 128 or, with the top bit, 256. */
+PACKED_INLINE uint32_t from_int8(uint32_t word) {
+    return bf16_add(ptx_and_or(word, 0x7f * BOTH, BF16_128), ptx_and_or(word, 0x80 * BOTH, BF16_128 | BF16_SIGN));
+}
+
+/* Bytes 1 and 3 as e4m3. Their fields, moved to BF16's places, give 2^-120 times the value, subnormals included. */
+PACKED_INLINE uint32_t from_e4m3(uint32_t word) {
+    return ptx_bf16_fma(ptx_and_or(word, BF16_SIGN, word >> 4 & 0x07f0 * BOTH), 0x7b80 * BOTH, BF16_SIGN);
+}
+
+/* layout_nl4 of the low four nibbles, as four bytes. */
+PACKED_INLINE uint32_t look_up_nl4(uint32_t nibbles) {
+    uint32_t low = __byte_perm(0xbfad9881u, 0xf6eaddcfu, nibbles & 0x7777);
+    uint32_t high = __byte_perm(0x26190d01u, 0x71594535u, nibbles & 0x7777);
+    return __byte_perm(low, high, ptx_and_or(nibbles >> 1, 0x4444, 0x3210));
+}
+
+/* (byte - bias) * scale for an F16 scale, with no conversion instruction: the byte goes into the bits of 2^15. */
+PACKED_INLINE float scale_byte(uint32_t word, int byte, int bias, float scale) {
+    return fmaf(__uint_as_float(__byte_perm(word, 0x47000000u, 0x7404 | byte << 4)), scale, -(32768 + bias) * scale);
+}
+
+/* ---- A lane's share of half a tile. A weight is scale(run) * its value in `fragment`, less any min(run). ---- */
+
+template <int N> PACKED_INLINE void load_words(uint32_t *to, const char *from) {
+    if constexpr (N == 4) {
+        uint4 v = *reinterpret_cast<const uint4 *>(from);
+        to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
+    } else if constexpr (N == 2) {
+        uint2 v = *reinterpret_cast<const uint2 *>(from);
+        to[0] = v.x, to[1] = v.y;
+    } else {
+        to[0] = *reinterpret_cast<const uint32_t *>(from);
+    }
+}
+
+/* LAYOUT_INT4 stands for LAYOUT_INT4_ZERO too. */
+template <layout_kind Kind, int Bits, int Group> struct half_tile {
+    static constexpr int RUN = MIN(Group, HALF_COLUMNS), N_RUNS = HALF_COLUMNS / RUN, N_GROUPS = PACKED_STEP / Group;
+    static constexpr int LOW = Bits < 8 ? 4 : Bits, HIGH = Bits - LOW;
+    static constexpr bool TWO_LEVEL = Kind >= LAYOUT_INT4_K, MINS = Kind == LAYOUT_INT4_K || Kind == LAYOUT_INT5_K;
+
+    uint32_t low[LOW], high[2], sub_scales[2], offsets;
+    float2 scales[2]; /* x is row g's, and y is row g + 8's. */
+
+    __device__ __forceinline__ void load(const packed_format &f, const char *tile, int half, int lane) {
+        const char *codes = tile + half * half_bytes(Bits);
+#pragma unroll
+        for (int i = 0; i < LOW; i += 4) load_words<4>(low + i, codes + word_at(LOW, lane, i));
+        if constexpr (HIGH > 0) load_words<HIGH>(high, codes + half_bytes(LOW) + word_at(HIGH, lane, 0));
+
+        int g = lane / 4, first = entry_of(g, half * N_GROUPS / 2, N_GROUPS);
+        if constexpr (TWO_LEVEL) {
+#pragma unroll
+            for (int i = 0; i <= MINS; i++) scales[i] = load_scales(OP_F16, tile + scales_at(Bits), g * (1 + MINS) + i);
+            load_words<N_RUNS / 2>(sub_scales, tile + f.sub_scales_at + first);
+            if constexpr (MINS) load_words<1>(&offsets, tile + f.offsets_at + first);
+        } else if constexpr (Kind != LAYOUT_PLAIN) {
+#pragma unroll
+            for (int i = 0; i < N_RUNS; i++) scales[i] = load_scales(f.scale_type, tile + scales_at(Bits), first / 2 + i);
+        }
+        if constexpr (Kind == LAYOUT_INT4) {
+            typedef std::conditional_t<N_RUNS == 2, uint32_t, uint16_t> bytes;
+            offsets = f.offsets_at ? *reinterpret_cast<const bytes *>(tile + f.offsets_at + first) : 0x08080808u;
+        }
+    }
+
+    /* -(128 + the zero point), twice. */
+    __device__ __forceinline__ uint32_t bias(int p) const {
+        if (Kind == LAYOUT_INT4) return __byte_perm(offsets, 0xc3, 0x4040 | (p * 4 / RUN * 2 + p % 2) * 0x0101);
+        return BF16_SIGN | BF16_128 | (Kind == LAYOUT_INT6_K ? 32 * BOTH : 0);
+    }
+
+    __device__ __forceinline__ uint32_t pair(int p) const {
+        if constexpr (Kind == LAYOUT_PLAIN) {
+            return low[p];
+        } else if constexpr (Kind == LAYOUT_INT8) {
+            return from_int8(low[p / 2] >> p % 2 * 8);
+        } else if constexpr (Kind == LAYOUT_FP8) {
+            return from_e4m3(low[p / 2] << (1 - p % 2) * 8);
+        } else if constexpr (is_nl4(Kind)) {
+            return from_int8(look_up_nl4(low[p / 4] >> p % 4 / 2 * 16) >> p % 2 * 8);
+        } else {
+            uint32_t code = ptx_and_or(low[p / 4] >> p % 4 * 4, 0xf * BOTH, BF16_128);
+            if constexpr (HIGH > 0) {
+                uint32_t word = high[p * HIGH / 16];
+                int shift = p * HIGH % 16 - LOW;
+                code = ptx_and_or(shift < 0 ? word << -shift : word >> shift, ((1 << Bits) - 16) * BOTH, code);
+            }
+            return bf16_add(code, bias(p));
+        }
+    }
+
+    __device__ __forceinline__ uint4 fragment(int i) const {
+        return make_uint4(pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
+    }
+
+    __device__ __forceinline__ float2 scale(int run) const {
+        if constexpr (Kind == LAYOUT_PLAIN)
+            return make_float2(1, 1);
+        else if constexpr (TWO_LEVEL)
+            return make_float2(scale_byte(sub_scales[run / 2], run % 2 * 2, SUB_SCALE_BIAS, scales[0].x),
+                               scale_byte(sub_scales[run / 2], run % 2 * 2 + 1, SUB_SCALE_BIAS, scales[0].y));
+        else
+            return scales[run];
+    }
+
+    __device__ __forceinline__ float2 min(int run) const {
+        return make_float2(scale_byte(offsets, 2 * run, 0, scales[1].x), scale_byte(offsets, 2 * run + 1, 0, scales[1].y));
+    }
+};
