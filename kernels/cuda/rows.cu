@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(NORM_THREADS)
 
 /* blockIdx.y is the half of y: 0 for the token's, and 1 for the hidden state's. */
 __global__ void __launch_bounds__(NORM_THREADS)
-    draft_stem(bf16 *y, float *residual, const float *token_norm,
-               const bf16 *hidden, const float *hidden_norm, int width, float eps) {
+    draft_stem(bf16 *y, float *residual, const float *token_norm, const bf16 *hidden, const float *hidden_norm,
+               int width, float eps) {
     size_t row = (size_t)blockIdx.x * width;
     norm_row(y + 2 * row + blockIdx.y * width, blockIdx.y ? hidden_norm : token_norm, width, eps, [&](int i) {
         if (blockIdx.y) return load8(hidden + row + i);
@@ -102,7 +102,8 @@ __global__ void __launch_bounds__(NORM_THREADS)
 
 } // namespace
 
-void cuda_embed(cudaStream_t stream, float *residual, const void *table, int hidden, const uint32_t *tokens, int n_rows) {
+void cuda_embed(cudaStream_t stream, float *residual, const void *table, int hidden, const uint32_t *tokens,
+                int n_rows) {
     launch_map(embed, stream, n_rows, hidden, residual, (const bf16 *)table, tokens);
 }
 
@@ -120,8 +121,8 @@ void cuda_add_norm(cudaStream_t stream, const op_shape *shape, op_act *y, float 
            (const bf16 *)delta, weight, shape->hidden, shape->eps);
 }
 
-void cuda_draft_stem(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const float *token_norm, const op_act *hidden, const float *hidden_norm,
-                     int n_rows) {
+void cuda_draft_stem(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const float *token_norm,
+                     const op_act *hidden, const float *hidden_norm, int n_rows) {
     launch(draft_stem, dim3(n_rows, 2), norm_threads(shape->hidden), WARP * sizeof(float), stream, (bf16 *)y, residual,
            token_norm, (const bf16 *)hidden, hidden_norm, shape->hidden, shape->eps);
 }

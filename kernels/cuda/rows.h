@@ -12,12 +12,13 @@ extern "C" {
 
 enum { CUDA_MAX_HIDDEN = 16384 }; /* add_norm holds a row in one block's registers. */
 
-void cuda_embed(cudaStream_t stream, float *residual, const void *table, int hidden, const uint32_t *tokens, int n_rows);
+void cuda_embed(cudaStream_t stream, float *residual, const void *table, int hidden, const uint32_t *tokens,
+                int n_rows);
 void cuda_add_norm(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const op_act *delta,
                    const float *weight, int n_rows);
 /* Finds the tokens' embeddings in `residual`. */
-void cuda_draft_stem(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const float *token_norm, const op_act *hidden, const float *hidden_norm,
-                     int n_rows);
+void cuda_draft_stem(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const float *token_norm,
+                     const op_act *hidden, const float *hidden_norm, int n_rows);
 void cuda_gather(cudaStream_t stream, op_act *y, const op_act *x, int hidden, const op_batch *batch);
 
 /* y = silu(gate) * up.   gate_up: [n_rows, 2 * width]   y: [n_rows, width] */

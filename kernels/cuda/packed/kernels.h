@@ -16,7 +16,7 @@ extern "C" {
 enum {
     PACKED_TILE_ROWS = 16,
     PACKED_STRIP_ROWS = 32,
-    PACKED_STEP = 128,  /* Columns of a tile. */
+    PACKED_STEP = 128,   /* Columns of a tile. */
     PACKED_WARPS = 1584, /* Splitting k gives up to this many warps: 12 on each of 132 multiprocessors. */
     PACKED_SPLIT_ROWS = 64,
     PACKED_SCRATCH_BYTES = PACKED_WARPS * PACKED_STRIP_ROWS * PACKED_SPLIT_ROWS * sizeof(float),
@@ -61,7 +61,7 @@ typedef struct {
 /* Some rows of a part, unpacked on the device. The codes of a plain part are its BF16 values. */
 typedef struct {
     layout_rows rows;
-    int n_rows, group, block; /* The part's own group and layout_block. */
+    int n_rows, group, block;    /* The part's own group and layout_block. */
     int first_tile, tile_stride; /* Its rows' place among the segment's tiles, where strip i has 2 i and 2 i + 1. */
 } packed_source;
 

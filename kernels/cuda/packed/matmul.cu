@@ -89,10 +89,11 @@ PACKED_INLINE void multiply_octet(sums<Octets> &sum, int j, const Half (&w)[2], 
 }
 
 template <typename Half, int Octets>
-PACKED_INLINE void multiply_step(sums<Octets> &sum, const packed_format &f, const char *tiles, const uint4 *x, int n_rows) {
+PACKED_INLINE void multiply_step(sums<Octets> &sum, const packed_format &f, const char *tiles, const uint4 *x,
+                                 int n_rows) {
     constexpr int N = MAX(Half::RUN, 32) / 16;
     int lane = threadIdx.x % WARP;
-#pragma unroll (Octets > 2 ? 1 : 2)
+#pragma unroll(Octets > 2 ? 1 : 2)
     for (int half = 0; half < 2; half++) {
         Half w[2];
         w[0].load(f, tiles, half, lane);
@@ -179,7 +180,7 @@ PACKED_INLINE bool merge_splits(sums<Octets> &sum, const product &p, int first_s
     __syncwarp();
     if (lane == 0) p.arrivals[first_slot] = 0;
     sum.clear();
-#pragma unroll (8 / Octets)
+#pragma unroll(8 / Octets)
     for (int i = 0; i < n_splits; i++)
         sum.each([&](float(&c)[4], int m, int j) {
             float4 part = 8 * j < p.n_rows ? __ldcg(partials + i * SLOT + (2 * j + m) * WARP) : make_float4(0, 0, 0, 0);
@@ -189,7 +190,8 @@ PACKED_INLINE bool merge_splits(sums<Octets> &sum, const product &p, int first_s
 }
 
 template <int Octets>
-PACKED_INLINE void write_outputs(sums<Octets> &sum, const product &p, const packed_segment &s, int strip, int first_row) {
+PACKED_INLINE void write_outputs(sums<Octets> &sum, const product &p, const packed_segment &s, int strip,
+                                 int first_row) {
     int lane = threadIdx.x % WARP, first = strip * (s.glu ? PACKED_TILE_ROWS : PACKED_STRIP_ROWS) + lane / 4;
     sum.each([&](float(&c)[4], int m, int j) {
 #pragma unroll
@@ -206,10 +208,12 @@ PACKED_INLINE void write_outputs(sums<Octets> &sum, const product &p, const pack
     });
 }
 
-/* ---- The kernel. Neighbouring blocks have the same strips: other splits of them if narrow, other rows if wide. ---- */
+/* ---- The kernel. Neighbouring blocks have the same strips: other splits of them if narrow, other rows if wide. ----
+ */
 
 template <int Octets, int Warps>
-__global__ void __launch_bounds__(Warps *WARP, Warps == WIDE_WARPS ? 1 : 3) multiply(const __grid_constant__ product p) {
+__global__ void __launch_bounds__(Warps *WARP, Warps == WIDE_WARPS ? 1 : 3)
+    multiply(const __grid_constant__ product p) {
     constexpr bool WIDE = Warps == WIDE_WARPS;
     constexpr int ROWS = 8 * Octets;
     int index = 0;
@@ -306,7 +310,8 @@ bool suits_wide(const packed_matrix *w, int n_rows, int n_sms) {
 bool packed_prepare_kernels(packed_workspace *workspace, errmsg *err) {
     int card = 0;
     cudaGetDevice(&card);
-    cudaError_t status = cudaDeviceGetAttribute(&workspace->max_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, card);
+    cudaError_t status =
+        cudaDeviceGetAttribute(&workspace->max_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, card);
     if (status != cudaSuccess) return err_set(err, "cannot query the GPU: %s", cudaGetErrorString(status));
     for (const variant &v : NARROW)
         if (!allow_shared(v.kernel, NARROW_SHARED_BYTES, err)) return false;

@@ -68,7 +68,8 @@ typedef struct {
 } batch;
 
 static size_t unpacked_row_bytes(weight_layout l, size_t k) {
-    return l.kind == LAYOUT_PLAIN ? k * sizeof(uint16_t) : k + 2 * sizeof(float) * k / layout_block(l) + 2 * k / l.group;
+    return l.kind == LAYOUT_PLAIN ? k * sizeof(uint16_t)
+                                  : k + 2 * sizeof(float) * k / layout_block(l) + 2 * k / l.group;
 }
 
 /* The batch's arrays in a buffer, from one of its rows on. */
@@ -105,7 +106,8 @@ static void load_part(cuda_device *d, const packed_matrix *w, const op_part *par
     if (!most_rows) cuda_fail(d, "sending weights", "a matrix has too many columns");
     for (int first = 0; first < part->n_rows && !d->failed; first += most_rows) {
         batch b = {part, w->k, first, MIN(most_rows, part->n_rows - first)};
-        cuda_staging_carry(d->staging, d->scratch, b.n_rows * row_bytes, DIV_UP(b.n_rows, PACKED_TILE_ROWS), unpack_tiles, &b);
+        cuda_staging_carry(d->staging, d->scratch, b.n_rows * row_bytes, DIV_UP(b.n_rows, PACKED_TILE_ROWS),
+                           unpack_tiles, &b);
         int tile = first / PACKED_TILE_ROWS;
         packed_source source = {.rows = rows_in(d->scratch, &b, 0),
                                 .n_rows = b.n_rows,

@@ -28,12 +28,14 @@ __device__ void put_scale(const packed_format &f, char *tile, int row, int i, fl
 }
 
 /* All but the codes of one group. `at` is its first weight's index in the source. */
-__device__ void put_group(const packed_format &f, char *tile, int row, int group, const packed_source &from, size_t at) {
+__device__ void put_group(const packed_format &f, char *tile, int row, int group, const packed_source &from,
+                          size_t at) {
     int entry = entry_of(row, group, PACKED_STEP / f.group);
     if (f.sub_scales_at) tile[f.sub_scales_at + entry] = (char)(from.rows.sub_scales[at / from.group] + SUB_SCALE_BIAS);
     if (f.offsets_at) tile[f.offsets_at + entry] = (char)from.rows.offsets[at / from.group];
     if (group < f.n_scales)
-        put_scale(f, tile, row, group, (group && has_mins(f.kind) ? from.rows.min_scales : from.rows.scales)[at / from.block]);
+        put_scale(f, tile, row, group,
+                  (group && has_mins(f.kind) ? from.rows.min_scales : from.rows.scales)[at / from.block]);
 }
 
 /* A warp builds one tile in shared memory. Each lane writes the codes that it will read, so no two share a word. */
@@ -52,7 +54,8 @@ __global__ void store(const packed_segment to, const packed_source from, int k, 
         size_t at = first + (size_t)row * k;
         for (int c = lane % 4 * 2; c < n_columns; c += c % 2 ? 7 : 1)
             put_code(f, tile, row, c,
-                     f.kind == LAYOUT_PLAIN ? reinterpret_cast<const bf16 *>(from.rows.codes)[at + c] : from.rows.codes[at + c]);
+                     f.kind == LAYOUT_PLAIN ? reinterpret_cast<const bf16 *>(from.rows.codes)[at + c]
+                                            : from.rows.codes[at + c]);
         for (int group = lane % 4; group * f.group < n_columns; group += 4)
             put_group(f, tile, row, group, from, at + group * f.group);
     }

@@ -44,7 +44,8 @@ PACKED_INLINE code_place place_of(const packed_format &f, int row, int column, b
     int lane = row % 8 * 4 + column % 8 / 2, pair = column % HALF_COLUMNS / 8 * 2 + row / 8, second = column % 2;
     int plane = column / HALF_COLUMNS * half_bytes(f.code_bits) + (high_plane ? half_bytes(low) : 0);
     /* NL4's codes are looked up four at a time, and the bytes that result must lie as 8-bit codes do. */
-    int shift = is_nl4(f.kind) ? pair % 4 / 2 * 16 + second * 8 + pair % 2 * 4 : pair % pairs_in_word * bits + 16 * second;
+    int shift =
+        is_nl4(f.kind) ? pair % 4 / 2 * 16 + second * 8 + pair % 2 * 4 : pair % pairs_in_word * bits + 16 * second;
     return {plane + word_at(bits, lane, pair / pairs_in_word), shift, bits};
 }
 
@@ -122,7 +123,8 @@ template <layout_kind Kind, int Bits, int Group> struct half_tile {
             if constexpr (MINS) load_words<1>(&offsets, tile + f.offsets_at + first);
         } else if constexpr (Kind != LAYOUT_PLAIN) {
 #pragma unroll
-            for (int i = 0; i < N_RUNS; i++) scales[i] = load_scales(f.scale_type, tile + scales_at(Bits), first / 2 + i);
+            for (int i = 0; i < N_RUNS; i++)
+                scales[i] = load_scales(f.scale_type, tile + scales_at(Bits), first / 2 + i);
         }
         if constexpr (Kind == LAYOUT_INT4) {
             typedef std::conditional_t<N_RUNS == 2, uint32_t, uint16_t> bytes;
@@ -171,6 +173,7 @@ template <layout_kind Kind, int Bits, int Group> struct half_tile {
     }
 
     __device__ __forceinline__ float2 min(int run) const {
-        return make_float2(scale_byte(offsets, 2 * run, 0, scales[1].x), scale_byte(offsets, 2 * run + 1, 0, scales[1].y));
+        return make_float2(scale_byte(offsets, 2 * run, 0, scales[1].x),
+                           scale_byte(offsets, 2 * run + 1, 0, scales[1].y));
     }
 };
