@@ -211,16 +211,7 @@ template <int KeyDim> struct row_inputs {
     gdn_gates gates;
 };
 
-/* A float4 is a lane's four columns. */
-
-__device__ __forceinline__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-__device__ __forceinline__ float4 operator*(float a, float4 b) { return {a * b.x, a * b.y, a * b.z, a * b.w}; }
-
-__device__ __forceinline__ float4 fma4(float a, float4 b, float4 c) {
-    return {fmaf(a, b.x, c.x), fmaf(a, b.y, c.y), fmaf(a, b.z, c.z), fmaf(a, b.w, c.w)};
-}
-
-/* Adds across the 8 lanes that share columns, at XOR distances 16, 8 and 4. */
+/* Adds a lane's four columns across the 8 lanes that share them, at XOR distances 16, 8 and 4. */
 __device__ __forceinline__ float4 sum_rows(float4 x) {
 #pragma unroll
     for (int distance = WARP / 2; distance >= 4; distance /= 2) x = x + ptx_shuffle_xor(x, distance);

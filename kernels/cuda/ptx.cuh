@@ -68,7 +68,19 @@ static __device__ __forceinline__ uint32_t ptx_bf16_multiply(uint32_t a, uint32_
     return product;
 }
 
-/* Several shuffles by the whole warp. They are here so that the emulator can make one meeting of them. */
+/* Several operations at once. They are here so that the emulator can make one instruction, or one meeting of the whole
+ * warp, out of each. */
+
+static __device__ __forceinline__ float4 operator+(float4 a, float4 b) {
+    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+static __device__ __forceinline__ float4 operator*(float a, float4 b) { return {a * b.x, a * b.y, a * b.z, a * b.w}; }
+
+static __device__ __forceinline__ float4 fma4(float a, float4 b, float4 c) {
+    return {fmaf(a, b.x, c.x), fmaf(a, b.y, c.y), fmaf(a, b.z, c.z), fmaf(a, b.w, c.w)};
+}
+
 static __device__ __forceinline__ float2 ptx_shuffle_xor(float2 x, int distance) {
     return make_float2(__shfl_xor_sync(ALL_LANES, x.x, distance), __shfl_xor_sync(ALL_LANES, x.y, distance));
 }

@@ -10,6 +10,7 @@
 
 enum { HIDDEN = 5120, INTERMEDIATE = 17408, VOCAB = 248320, MAX_ROWS = 2048, MAX_SEQS = 64, LONG_CONTEXT = 131072 };
 enum { N_LAYERS = 4 }; /* Repeats go round this many layers, so that they do not find their data in the cache. */
+enum { ROUND_ROWS = OP_MAX_CHAIN + 1, MAX_DRAFT_ROWS = 8 * OP_MAX_DRAFTS };
 enum { REPEATS = 8, ROUNDS = 5 };
 
 #define BUFFER_BYTES (256 * MIB)
@@ -22,7 +23,8 @@ struct bench {
     op_shape shape;
     op_batch batch;
     uint16_t *random; /* BUFFER_BYTES on the host. */
-    void *x, *y;
+    void *x, *y, *log;
+    bool round; /* A sequence replays as many rows as it drafts, in a batch sized as a round's graph is. */
     float *logits, *vector;
     op_matrix *matrices[N_LAYERS];
     void (*queue)(bench *b, int layer);
@@ -102,7 +104,8 @@ static void queue_attention(bench *b, int layer) {
 }
 
 static void queue_gdn(bench *b, int layer) {
-    b->ops->gdn(b->dev, b->y, b->x, &(op_gdn_layer){layer, b->vector, b->vector, b->vector, b->vector, 0}, &b->batch);
+    b->ops->gdn(b->dev, b->y, b->x, &(op_gdn_layer){layer, b->vector, b->vector, b->vector, b->vector, b->log},
+                &b->batch);
 }
 
 static void queue_sample(bench *b, int layer) {
@@ -131,18 +134,24 @@ static void set_sequences(bench *b, int n_seqs, int n_rows, int length) {
     int32_t row_seq[MAX_ROWS];
     for (int i = 0; i < n_seqs; i++) {
         int state = i * (state_pages + DIV_UP(length, OP_PAGE_TOKENS));
+        int n_drafts = b->round ? n_rows - 1 : 0;
         seqs[i] = (op_seq){.first_row = i * n_rows,
                            .n_rows = n_rows,
                            .position = length - n_rows,
                            .kv = state + state_pages,
                            .state = state,
                            .n_saves = 1,
-                           .saves = {{n_rows, state}}};
+                           .saves = {{n_rows - n_drafts, state}},
+                           .n_drafts = n_drafts,
+                           .log_out = i * n_drafts,
+                           .n_replay = n_drafts,
+                           .log_in = MAX_DRAFT_ROWS + i * n_drafts};
         for (int r = 0; r < n_rows; r++) row_seq[i * n_rows + r] = i;
     }
     b->batch.n_seqs = n_seqs;
     b->batch.n_rows = n_seqs * n_rows;
-    b->batch.max_seq_rows = n_rows;
+    b->batch.max_seq_rows = b->round ? OP_MAX_DRAFTS + 1 : n_rows;
+    b->batch.n_replay_rows = b->round ? n_seqs * OP_MAX_DRAFTS : 0;
     put(b, b->batch.seqs, seqs, n_seqs * sizeof *seqs);
     put(b, b->batch.row_seq, row_seq, b->batch.n_rows * sizeof *row_seq);
 }
@@ -181,6 +190,7 @@ static void set_up(bench *b) {
     for (size_t i = 0; i < BUFFER_BYTES / 2; i++) b->random[i] = bf16_from_f32(rng_signed(&rng) / 4);
     b->x = allocate_random(b, BUFFER_BYTES);
     b->y = allocate(b, BUFFER_BYTES);
+    b->log = allocate_random(b, sizeof(uint16_t) * 2 * MAX_DRAFT_ROWS * op_gdn_width(&b->shape.gdn));
     b->batch = (op_batch){.row_seq = allocate(b, MAX_ROWS * sizeof(int32_t)),
                           .seqs = allocate(b, MAX_SEQS * sizeof(op_seq)),
                           .pages = allocate(b, POOL_BYTES / b->shape.page_bytes * sizeof(uint32_t)),
@@ -207,7 +217,7 @@ int main(void) {
     bench b = {.ops = op_backend_cuda(),
                .shape = {HIDDEN, INTERMEDIATE, VOCAB, 1e-6f, .attention = {24, 4, 256, 64, true},
                          .gdn = {16, 48, 128, 128, false}, .max_rows = MAX_ROWS, .max_seqs = MAX_SEQS,
-                         .max_samples = MAX_SEQS, .max_positions = LONG_CONTEXT}};
+                         .max_samples = MAX_SEQS, .max_draft_rows = MAX_DRAFT_ROWS, .max_positions = LONG_CONTEXT}};
     set_up(&b);
     printf("%-24s %5s %10s %8s %8s\n", "operation", "rows", "us", "GB/s", "TFLOP/s");
     measure(&b, queue_copy, "copy", 1, 2.0 * BUFFER_BYTES, 0);
@@ -223,6 +233,12 @@ int main(void) {
     time_gdn(&b, "gdn/decode", 1, 1);
     time_gdn(&b, "gdn/decode", 8, 1);
     time_gdn(&b, "gdn/prefill", 1, MAX_ROWS);
+    b.round = true;
+    time_attention(&b, "round/attention_8k", 8, ROUND_ROWS, 8192);
+    time_attention(&b, "round/attention_128k", 1, 1, LONG_CONTEXT);
+    time_attention(&b, "round/attention_128k", 1, ROUND_ROWS, LONG_CONTEXT);
+    time_gdn(&b, "round/gdn", 1, ROUND_ROWS);
+    time_gdn(&b, "round/gdn", 8, ROUND_ROWS);
     for (b.batch.n_rows = 1; b.batch.n_rows <= MAX_ROWS; b.batch.n_rows *= MAX_ROWS)
         measure(&b, queue_add_norm, "add_norm", b.batch.n_rows, 12.0 * b.batch.n_rows * HIDDEN, 0);
     time_sample(&b, "sample/greedy", (op_sample){.top_p = 1, .n_logprobs = OP_NONE});

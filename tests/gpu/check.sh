@@ -78,6 +78,9 @@ timing() {
     if grep -q "^$1 .* passed$" "$work/verdicts"; then cat "$work/$1.log"; fi
 }
 
+# steps NAME SECONDS OPTION...: times the engine at the 27B's shape.
+steps() { timing "$1" "$2" "$BUNDLE/bin/bench_step" tests/gpu/qwen-27b --device cuda "${@:3}"; }
+
 # Our kernels are in unnamed namespaces. cuBLASLt's are not ours to check, and would take most of the time.
 sanitize() {
     stage "$1" 130 compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 10 --kernel-name kns=_GLOBAL__N_ \
@@ -85,7 +88,7 @@ sanitize() {
 }
 
 run_stages() {
-    local name
+    local name long=(--prefill 0 --context 130000 --concurrency 1 --max-model-len 131072)
     # These take little memory and are not timed, so they share the card.
     for name in device heads ops sample; do stage "$name" 130 "$BUNDLE/bin/test_card_$name" & done
     for name in memcheck racecheck synccheck; do sanitize "$name" & done
@@ -93,7 +96,11 @@ run_stages() {
     stage parity 40 "$BUNDLE/bin/test_parity" cuda
     stage same-bytes 80 "$BUNDLE/bin/test_same_bytes" cuda
     timing operations 60 "$BUNDLE/bin/bench_card"
-    timing steps 150 "$BUNDLE/bin/bench_step" tests/gpu/qwen-27b --device cuda --prefill 8192 --context 1024
+    steps steps 120 --speculation off --prefill 8192 --context 1024
+    steps rounds 70 --speculation 7 --prefill 0 --context 1024
+    steps steps-130k 100 --speculation off "${long[@]}"
+    steps rounds-130k 100 --speculation 7 "${long[@]}"
+    steps fp8-kv-130k 100 --speculation off "${long[@]}" --kv-cache-dtype fp8
     LD_LIBRARY_PATH=$machine_libraries timing pytorch 90 python3 tests/gpu/torch_baseline.py "$work/operations.log"
 }
 

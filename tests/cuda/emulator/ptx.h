@@ -27,6 +27,17 @@ inline uint32_t ptx_bf16_multiply(uint32_t a, uint32_t b) {
     return pair.x | (uint32_t)pair.y << 16;
 }
 
+inline float4 operator+(float4 a, float4 b) { return {.all = a.all + b.all}; }
+inline float4 operator*(float a, float4 b) { return {.all = a * b.all}; }
+
+inline float4 fma4(float a, float4 b, float4 c) {
+#ifdef __FMA__
+    return {.all = __builtin_ia32_vfmaddps(float4{a, a, a, a}.all, b.all, c.all)};
+#else
+    return {fmaf(a, b.x, c.x), fmaf(a, b.y, c.y), fmaf(a, b.z, c.z), fmaf(a, b.w, c.w)};
+#endif
+}
+
 template <typename T> inline T ptx_shuffle_xor(T x, int distance, emu::site where = {}) {
     return emu::read_lane(x, emu::thread % 32 ^ distance, where);
 }

@@ -24,8 +24,11 @@
     struct alignas(8) name##2 {                                                                                        \
         T x, y;                                                                                                        \
     };                                                                                                                 \
-    struct alignas(16) name##4 {                                                                                       \
-        T x, y, z, w;                                                                                                  \
+    union alignas(16) name##4 {                                                                                        \
+        struct {                                                                                                       \
+            T x, y, z, w;                                                                                              \
+        };                                                                                                             \
+        T all __attribute__((vector_size(16))); /* Only for stand-ins: the card has no such member. */                 \
     };                                                                                                                 \
     inline name##2 make_##name##2(T x, T y) { return {x, y}; }                                                         \
     inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
