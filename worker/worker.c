@@ -25,6 +25,7 @@ typedef struct {
 
     pthread_mutex_t lock; /* Guards the rest. */
     link_end *link;
+    bool card_wanted;
     bool introduced;
     uint64_t heartbeat_due_ns;
     Pb__Load load;
@@ -85,7 +86,7 @@ static void submit(worker *w, const Pb__Submit *message) {
 
 static void handle(worker *w, const Pb__ToWorker *message, errmsg *err) {
     switch (message->body_case) {
-    case PB__TO_WORKER__BODY_CARD_REQUEST: send_body(w, PB__TO_ROUTER__BODY_CARD, engine_card(w->engine)); break;
+    case PB__TO_WORKER__BODY_CARD_REQUEST: w->card_wanted = true; break;
     case PB__TO_WORKER__BODY_SUBMIT: submit(w, message->submit); break;
     case PB__TO_WORKER__BODY_CONTROL: engine_control(w->engine, message->control->id, message->control->action); break;
     case PB__TO_WORKER__BODY_CACHE_RESET:
@@ -100,6 +101,15 @@ static void handle(worker *w, const Pb__ToWorker *message, errmsg *err) {
     }
 }
 
+static void forget_router(worker *w) {
+    Pb__Load load = engine_load(w->engine);
+    if (load.running + load.waiting) log_warn("lost the router; dropping its %u requests", load.running + load.waiting);
+    engine_cancel_all(w->engine);
+    w->introduced = false;
+}
+
+/* A lost router's last messages may follow the news of its loss, so its requests are dropped at the end. The card goes
+ * after that: a new router submits nothing before it has one. */
 static void receive(worker *w, errmsg *err) {
     bool dropped = false;
     for (link_event event; link_receive(w->link, &event); link_message_free(event.message)) {
@@ -107,11 +117,9 @@ static void receive(worker *w, errmsg *err) {
         if (event.kind == LINK_GARBLED) log_warn("ignored a garbled message from the router");
         dropped |= event.kind == LINK_DROPPED;
     }
-    if (!dropped) return;
-    Pb__Load load = engine_load(w->engine);
-    if (load.running + load.waiting) log_warn("lost the router; dropping its %u requests", load.running + load.waiting);
-    engine_cancel_all(w->engine);
-    w->introduced = false;
+    if (dropped) forget_router(w);
+    if (w->card_wanted) send_body(w, PB__TO_ROUTER__BODY_CARD, engine_card(w->engine));
+    w->card_wanted = false;
 }
 
 static void await_message(worker *w) {
