@@ -9,7 +9,7 @@
 
 #include <stdlib.h>
 
-enum { PROGRESS_SECONDS = 2 };
+enum { PROGRESS_SECONDS = 5 };
 
 typedef struct {
     const device *dev;
@@ -85,7 +85,7 @@ static const op_matrix *matrix(loader *l, op_matrix_kind kind, int k, const matr
     const op_matrix *m = NULL;
     if (!l->failed) l->n_bytes += l->dev->ops->matrix_bytes(l->dev->handle, &desc);
     if (!l->failed && l->loading) l->failed = !(m = l->dev->ops->matrix_new(l->dev->handle, &desc, l->err));
-    for (int i = 0; i < desc.n_parts; i++) release(l, rows[i].role);
+    for (const matrix_rows *part = rows; part->n_rows && part < rows + desc.n_parts; part++) release(l, part->role);
     if (kind == OP_MATRIX_VOCAB) l->head_layout = desc.parts[0].layout.kind;
     if (m) report_progress(l);
     return m;

@@ -115,6 +115,7 @@ static bool check_no_bias(const finder *f) {
 static bool find_gptq_or_awq(const finder *f, const tensor *codes) {
     quant_method method = f->q->quant->method;
     const tensor *scales = take(f, ".scales"), *zeros = scales ? take(f, ".qzeros") : NULL;
+    if (!zeros) return false;
     int n = f->q->n_rows, k = f->q->n_columns, group = f->m->packed.group = group_for(f, scales, 0);
     if (!expect(f, codes, TENSOR_I32, method == QUANT_AWQ ? k : k / 8, method == QUANT_AWQ ? DIV_UP(n, 8) : n) ||
         !expect(f, scales, TENSOR_F32, DIV_UP(k, group), n) ||
