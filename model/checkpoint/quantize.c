@@ -3,7 +3,7 @@
 
 #include "common/util.h"
 
-enum { GROUP = QUANTIZE_GROUP, TILE_COLUMNS = 1024, FIXED_ONE = 1 << 14 };
+enum { GROUP = QUANTIZE_GROUP, TILE_COLUMNS = 1024, FIXED_BITS = 14, FIXED_ONE = 1 << FIXED_BITS };
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -19,12 +19,16 @@ INLINE float extreme_of(const float *x) {
 }
 
 /* Tries putting the extreme at several levels on the longer, negative side, fits a scale to each set of codes by least
- * squares, and keeps the best. */
+ * squares, and keeps the best. An error counts by the square of its weight, since large weights matter most. */
 INLINE float int4_scale(const float *x, float extreme) {
     static const int16_t levels[] = {7 * 256, 15 * 128, 8 * 256, 17 * 128, 9 * 256}; /* In 256ths. */
-    int16_t fixed[GROUP];
+    int16_t fixed[GROUP], squared[GROUP], cubed[GROUP];
     float to_fixed = -FIXED_ONE / extreme;
-    for (int i = 0; i < GROUP; i++) fixed[i] = (int16_t)(int32_t)(x[i] * to_fixed);
+    for (int i = 0; i < GROUP; i++) {
+        fixed[i] = (int16_t)(int32_t)(x[i] * to_fixed);
+        squared[i] = (int16_t)(fixed[i] * fixed[i] >> FIXED_BITS);
+        cubed[i] = (int16_t)(squared[i] * fixed[i] >> FIXED_BITS);
+    }
 
     float best_gain = 0, best_scale = 0;
     for (size_t level = 0; level < COUNT_OF(levels); level++) {
@@ -34,14 +38,14 @@ INLINE float int4_scale(const float *x, float extreme) {
                     code = (int16_t)((int16_t)(in_64ths + 32) >> 6);
             code = MIN(code, (int16_t)7);
             code = MAX(code, (int16_t)-8);
-            dot += fixed[i] * code;
-            squares += code * code;
+            dot += cubed[i] * code;
+            squares += squared[i] * (int16_t)(code * code);
         }
         float scale = (float)dot / (float)squares, gain = scale * (float)dot;
         best_scale = gain > best_gain ? scale : best_scale;
         best_gain = MAX(gain, best_gain);
     }
-    return best_scale / to_fixed;
+    return best_scale * FIXED_ONE / to_fixed;
 }
 
 /* A group too small for an F16 scale becomes zeros. One that is not finite gets a scale that is not. */

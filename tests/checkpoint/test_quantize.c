@@ -35,11 +35,27 @@ static double worst_row_error(const op_part *from, layout_kind kind) {
     return worst;
 }
 
-/* Rounding at a scale of the extreme over 8 gives an error of 0.086 on average, and more in the worst row. */
 TEST(the_error_is_small_at_any_size) {
     op_part from = bell_curves();
     assert_true(worst_row_error(&from, LAYOUT_INT8) < 0.006);
-    assert_true(worst_row_error(&from, LAYOUT_INT4) < 0.086);
+    assert_true(worst_row_error(&from, LAYOUT_INT4) < 0.095);
+}
+
+TEST(the_search_beats_rounding_at_an_eighth_of_the_extreme) {
+    op_part from = bell_curves(), part = quantize_part(&from, LAYOUT_INT4);
+    op_part_read(&part, whole, back);
+    double searched = 0, rounded = 0;
+    for (int first = 0; first < N; first += QUANTIZE_GROUP) {
+        float extreme = 0;
+        for (int i = first; i < first + QUANTIZE_GROUP; i++)
+            if (fabsf(given[i]) > fabsf(extreme)) extreme = given[i];
+        for (int i = first; i < first + QUANTIZE_GROUP; i++) {
+            double x = given[i] / -extreme;
+            searched += pow(x * (back[i] / -extreme - x), 2);
+            rounded += pow(x * (fmin(round(8 * x), 7) / 8 - x), 2);
+        }
+    }
+    assert_true(searched < 0.8 * rounded);
 }
 
 TEST(any_layout_can_be_quantised_again) {
@@ -72,6 +88,7 @@ TEST(zeros_stay_zero_and_damage_stays_visible) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(the_error_is_small_at_any_size),
+                                       cmocka_unit_test(the_search_beats_rounding_at_an_eighth_of_the_extreme),
                                        cmocka_unit_test(any_layout_can_be_quantised_again),
                                        cmocka_unit_test(a_span_does_not_change_the_result),
                                        cmocka_unit_test(zeros_stay_zero_and_damage_stays_visible)};
