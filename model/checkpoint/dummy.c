@@ -82,7 +82,7 @@ weight_source *dummy_source_open(const model_config *config, dummy_format format
 
     source *s = mem_zalloc(1, sizeof *s);
     *s = (source){
-        .base = {config->n_gdn_layers > 0, matrix, values, release, check_all_used, close_source},
+        .base = {.has_mtp = config->n_gdn_layers > 0, matrix, values, release, check_all_used, close_source},
         .config = config,
         .format = format,
         .quant = format == DUMMY_AUTO ? config->quant : presets[format],

@@ -132,7 +132,12 @@ weight_source *safetensors_source_open(const char *folder, const model_config *c
     if (!files) return NULL;
     source *s = mem_zalloc(1, sizeof *s);
     *s = (source){
-        .base = {safetensors_find(files, "mtp.norm.weight"), matrix, values, release, check_all_used, close_source},
+        .base = {.has_mtp = safetensors_find(files, "mtp.norm.weight"),
+                 matrix,
+                 values,
+                 release,
+                 check_all_used,
+                 close_source},
         .config = config,
         .files = files,
         .folder = mem_strdup(folder),
