@@ -12,9 +12,9 @@
 
 #include "kernels/cpu/isa/strip.h"
 
-enum { ROUNDED_HEADER = sizeof(float) };
+enum { ROUNDED_HEADER = sizeof(float), SHORT_CHAIN = 2 };
 
-INLINE int chain_steps(coding c) { return DOT_SUMS == 2 && c.largest_code > 63 ? 2 : c.group_steps; }
+INLINE int chain_steps(coding c) { return DOT_SUMS == 2 && c.largest_code > 63 ? SHORT_CHAIN : c.group_steps; }
 INLINE int group_chains(coding c) { return c.group_steps / chain_steps(c); }
 
 INLINE size_t record_multipliers(coding c) { return (size_t)c.group_steps * STEP; }

@@ -24,10 +24,10 @@ INLINE vec vec_load(const void *from) {
 }
 INLINE void vec_store(void *to, vec v) { memcpy(to, &v, sizeof v); }
 INLINE void vec_store_first(float *to, vec v, int n) {
-    if (n >= LANES)
+    if (__builtin_expect(n >= LANES, true))
         vec_store(to, v);
     else
-        for (int i = 0; i < n; i++) to[i] = v[i];
+        memcpy(to, &(vec[]){v}, sizeof(float) * n);
 }
 INLINE vec vec_splat(float x) { return x - (vec){0}; }
 INLINE vec vec_select(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }

@@ -1,0 +1,82 @@
+/* The register tile of products with integer weights: a few rounded rows times a pair of strips.
+ *
+ * Order of addition: a group's products are summed exactly, as integers. Each output is one FP32 chain over the
+ * groups, first to last, which adds offset * sum of x and then scale * products. So a tile's height changes no bit. */
+#pragma once
+
+#include "kernels/cpu/isa/rounded.h"
+
+enum { PAIR = 2, HEIGHT = 4 };
+
+typedef vec pair[PAIR];
+
+typedef struct {
+    coding coding;
+    int height;
+    bool decoded;
+} tile_shape;
+
+/* A tile's rows: their records for one group, and their running totals. */
+typedef struct {
+    const char *records;
+    size_t stride;
+    pair *totals;
+} tile_rows;
+
+typedef struct {
+    uvec at[HEIGHT][PAIR];
+} tile_sums;
+
+INLINE uvec splat_word(const char *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (uvec){0};
+}
+
+/* Adds steps [first, first + n) to the chain's sums. `codes` is where the group's decoded steps start; or else its
+ * unit, in which it starts at unit_step. A short chain is done whole, row by row, so its sums take few registers. */
+INLINE void add_steps(tile_shape t, tile_rows x, const char *const *codes, int unit_step, int first, int n,
+                      tile_sums *sums, tile_sums *products) {
+    const int length = chain_steps(t.coding), chain = first / length;
+    uvec w[SHORT_CHAIN][PAIR];
+    UNROLLED for (int i = 0; i < n; i++) {
+        UNROLLED for (int s = 0; s < PAIR; s++) {
+            w[i][s] = dot_pin(t.decoded ? (uvec)vec_load(codes[s] + (first + i) * sizeof(vec))
+                                        : decode_step(t.coding, codes[s], unit_step + first + i));
+        }
+    }
+    UNROLLED for (int r = 0; r < t.height; r++) {
+        const char *record = x.records + r * x.stride;
+        UNROLLED for (int i = 0; i < n; i++) {
+            uvec q = splat_word(record + (first + i) * STEP);
+            UNROLLED for (int s = 0; s < PAIR; s++) {
+                sums->at[r][s] = dot_pin(dot_add((first + i) % length ? sums->at[r][s] : (uvec){0}, w[i][s], q));
+            }
+        }
+        if ((first + n) % length) continue;
+        uvec multipliers = splat_word(record + record_multipliers(t.coding) + chain * sizeof(uint32_t));
+        UNROLLED for (int s = 0; s < PAIR; s++) {
+            uvec earlier = chain ? products->at[r][s] : (uvec){0};
+            products->at[r][s] = dot_pin(earlier + dot_widen(sums->at[r][s], multipliers));
+        }
+    }
+}
+
+INLINE void multiply_group(tile_shape t, tile_rows x, const char *const *codes, int unit_step, tile_sums *products) {
+    const int n = chain_steps(t.coding) == SHORT_CHAIN ? SHORT_CHAIN : 1;
+    tile_sums sums;
+    UNROLLED for (int step = 0; step < t.coding.group_steps; step += n) {
+        add_steps(t, x, codes, unit_step, step, n, &sums, products);
+    }
+}
+
+INLINE void add_products(tile_shape t, tile_rows x, const group_scales *scales, const tile_sums *products) {
+    UNROLLED for (int r = 0; r < t.height; r++) {
+        vec sum = (vec)splat_word(x.records + r * x.stride + record_sum(t.coding));
+        UNROLLED for (int s = 0; s < PAIR; s++) {
+            vec *total = &x.totals[r][s], product = __builtin_convertvector((ivec)products->at[r][s], vec);
+            *total = vec_fma(scales[s].scale, product, vec_fma(scales[s].offset, sum, *total));
+        }
+    }
+    __asm__ volatile("" ::: "memory"); /* The totals stay in memory, and leave the registers to the sums. */
+}
