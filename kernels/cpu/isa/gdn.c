@@ -77,18 +77,20 @@ static channel_run run_at(const gdn_task *t, int r) {
 
 typedef enum { LOAD, SAVE } direction;
 
-static void move_history(const gdn_task *t, int state, direction way) {
+/* A run may cross into another page. */
+static void move_run(const gdn_task *t, int state, int tap, channel_run run, direction way) {
     const gdn_job *job = t->job;
-    for (int tap = 0; tap < HISTORY; tap++) {
-        for (int r = 0; r < 2 + t->n_heads; r++) {
-            channel_run run = run_at(t, r);
-            for (int i = 0; i < run.n; i += OP_ALIGN) {
-                float *paged = host_state_conv(job->shape, job->batch, state, job->layer->index, tap, run.start + i);
-                float *ours = t->inputs + tap * t->width + run.local + i;
-                memcpy(way == SAVE ? paged : ours, way == SAVE ? ours : paged, sizeof(float) * OP_ALIGN);
-            }
-        }
-    }
+    float *paged = host_state_conv(job->shape, job->batch, state, job->layer->index, tap, run.start);
+    float *ours = t->inputs + tap * t->width + run.local;
+    size_t n_bytes = sizeof(float) * run.n, in_page = (size_t)((char *)paged - (char *)job->batch->pool) % job->shape->page_bytes;
+    int n = (int)(MIN(n_bytes, job->shape->page_bytes - in_page) / sizeof(float));
+    memcpy(way == SAVE ? paged : ours, way == SAVE ? ours : paged, sizeof(float) * n);
+    if (n < run.n) move_run(t, state, tap, (channel_run){run.start + n, run.local + n, run.n - n}, way);
+}
+
+static void move_history(const gdn_task *t, int state, direction way) {
+    for (int tap = 0; tap < HISTORY; tap++)
+        for (int r = 0; r < 2 + t->n_heads; r++) move_run(t, state, tap, run_at(t, r), way);
 }
 
 static void convolve_row(const gdn_task *t, int row, bool with_q) {
