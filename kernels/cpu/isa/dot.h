@@ -2,7 +2,8 @@
  * gives it four products.
  *
  * With VNNI a lane adds all four into one 32-bit sum. Otherwise it holds two 16-bit sums, one for each pair of bytes.
- * Either way the steps between two calls of dot_widen are a chain, and no sum of a chain may pass DOT_SUM_LIMIT. */
+ * Either way the steps between two calls of dot_widen are a chain, and no sum of a chain may end past DOT_SUM_LIMIT.
+ * On the way it may wrap round, but no pair of products may pass the limit. */
 #pragma once
 
 #include "common/layout.h"
@@ -19,7 +20,8 @@ typedef uint8_t bvec __attribute__((vector_size(4 * LANES)));
 /* dot_add: sums + codes . x
  * dot_widen: each lane's sums, each times its own multiplier, as one 32-bit number.
  * dot_lookup: table[code] for each byte, where code < 16.
- * dot_load_signed and dot_load_unsigned: LANES bytes, as floats. */
+ * dot_load_signed and dot_load_unsigned: LANES bytes, as floats.
+ * dot_load_pairs: 2 * LANES signed bytes, as multipliers for two sums. */
 #if defined(__AVX512VNNI__) && LANES == 16
 INLINE uvec dot_add(uvec sums, uvec codes, uvec x) {
     return (uvec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
@@ -32,6 +34,7 @@ INLINE vec dot_load_signed(const void *from) { return _mm512_cvtepi32_ps(_mm512_
 INLINE vec dot_load_unsigned(const void *from) {
     return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from)));
 }
+INLINE uvec dot_load_pairs(const void *from) { return (uvec)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
 
 #elif defined(__AVX2__) && LANES == 8
 INLINE uvec dot_add(uvec sums, uvec codes, uvec x) {
@@ -47,6 +50,7 @@ INLINE vec dot_load_signed(const void *from) { return _mm256_cvtepi32_ps(_mm256_
 INLINE vec dot_load_unsigned(const void *from) {
     return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)));
 }
+INLINE uvec dot_load_pairs(const void *from) { return (uvec)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 
 #else
 typedef uint16_t uhalves __attribute__((vector_size(4 * LANES)));
@@ -82,6 +86,11 @@ INLINE vec dot_load_unsigned(const void *from) {
     vec v = {0};
     for (int i = 0; i < LANES; i++) v[i] = ((const uint8_t *)from)[i];
     return v;
+}
+INLINE uvec dot_load_pairs(const void *from) {
+    ihalves v = {0};
+    for (int i = 0; i < 2 * LANES; i++) v[i] = (int16_t)((const int8_t *)from)[i];
+    return (uvec)v;
 }
 #endif
 

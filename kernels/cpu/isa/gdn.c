@@ -82,7 +82,8 @@ static void move_run(const gdn_task *t, int state, int tap, channel_run run, dir
     const gdn_job *job = t->job;
     float *paged = host_state_conv(job->shape, job->batch, state, job->layer->index, tap, run.start);
     float *ours = t->inputs + tap * t->width + run.local;
-    size_t n_bytes = sizeof(float) * run.n, in_page = (size_t)((char *)paged - (char *)job->batch->pool) % job->shape->page_bytes;
+    size_t n_bytes = sizeof(float) * run.n,
+           in_page = (size_t)((char *)paged - (char *)job->batch->pool) % job->shape->page_bytes;
     int n = (int)(MIN(n_bytes, job->shape->page_bytes - in_page) / sizeof(float));
     memcpy(way == SAVE ? paged : ours, way == SAVE ? ours : paged, sizeof(float) * n);
     if (n < run.n) move_run(t, state, tap, (channel_run){run.start + n, run.local + n, run.n - n}, way);
@@ -183,6 +184,20 @@ static void run_strip(const gdn_task *t, float *to, const float *from, float *v,
     step_strip(to, from, k_dim, q, NULL, v, gate->alpha[last], gate->beta[last], &recalled, true, ahead);
 }
 
+/* A chunk's rows of x are too far apart for the processor to prefetch. */
+static void prefetch_inputs(const gdn_task *t, int first, int end, int i) {
+    const op_gdn_shape *g = &t->job->shape->gdn;
+    int head = value_head(t, i), z = op_conv_channels(g), b = z + g->v_heads * g->v_dim;
+    const channel_run runs[] = {run_at(t, 0),     run_at(t, 1),
+                                run_at(t, 2 + i), {z + head * g->v_dim, 0, g->v_dim},
+                                {b + head, 0, 1}, {b + g->v_heads + head, 0, 1}};
+    for (int row = first; row < MIN(end, t->seq->n_rows); row++) {
+        const float *x = input_row(t, row);
+        for (size_t r = i ? 2 : 0; r < COUNT_OF(runs); r++)
+            for (int j = 0; j < runs[r].n; j += CACHE_LINE / sizeof(float)) prefetch(x + runs[r].start + j);
+    }
+}
+
 /* In double, C libraries agree on the FP32 bits. */
 static void compute_gates(const gdn_task *t, gates *gate, int head, chunk c) {
     const gdn_job *job = t->job;
@@ -223,7 +238,11 @@ static void run_chunk(gdn_task *t, chunk c, int next_state) {
         const float *from = t->state == OP_NONE ? memset(to, 0, op_state_head_bytes(g)) : head_state(t, t->state, i);
         gates gate = {0};
         compute_gates(t, &gate, value_head(t, i), c);
-        for (int j = 0; j < g->v_dim; j += STRIP) run_strip(t, to + j * g->k_dim, from + j * g->k_dim, v + j, &gate, c);
+        int next_row = c.first + c.n_rows, n_ahead = DIV_UP(CHUNK * STRIP, g->v_dim);
+        for (int j = 0; j < g->v_dim; j += STRIP, next_row += n_ahead) {
+            if (next_row < t->seq->n_rows) prefetch_inputs(t, next_row, next_row + n_ahead, i);
+            run_strip(t, to + j * g->k_dim, from + j * g->k_dim, v + j, &gate, c);
+        }
         write_outputs(t, v + c.n_replayed * t->width, t->seq->first_row + c.first + c.n_replayed,
                       c.n_rows - c.n_replayed, value_head(t, i));
     }

@@ -1,6 +1,7 @@
 /* y = W x for floating-point weights.
  *
  * Order of addition: each output is one FP32 chain of multiply-adds over k, first to last, for any number of rows.
+ * FP8 has a chain for each block, and one more that adds them up, scaled.
  *
  * A group of panels stays in the second-level cache while tiles of rows pass over it, and meanwhile the next group
  * is prefetched at an even pace. Memory and multipliers thus work at the same time, whichever is the limit.
@@ -47,21 +48,28 @@ INLINE void store_outputs(tile *t, int height, const segment *m, int panel, outp
         memcpy(out.y + r * out.stride + column, rows[r], sizeof(float) * (m->width - column));
 }
 
+INLINE void end_block(tile *totals, tile *block, int height, const float scales[2]) {
+    UNROLLED for (int r = 0; r < height; r++) {
+        totals->left[r] = vec_fma(block->left[r], vec_splat(VEC_E4M3_UNIT * scales[0]), totals->left[r]);
+        totals->right[r] = vec_fma(block->right[r], vec_splat(VEC_E4M3_UNIT * scales[1]), totals->right[r]);
+    }
+    tile_clear(block, height);
+    keep_in_memory(totals);
+}
+
 /* The same rows times n_streams panels. One stream prefetches as `ahead` says, and two prefetch for themselves. Four
  * run fastest on the processor's own prefetching. */
 INLINE void multiply_tiles(panel_type type, int height, int n_streams, const segment *m, const int *panels,
                            const float *x, outputs out, lookahead ahead) {
     const int burst = MAX(CACHE_LINE / (int)step_bytes(type), 1);
     const char *w[MAX_STREAMS];
-    tile tiles[MAX_STREAMS];
+    tile tiles[MAX_STREAMS], totals[MAX_STREAMS];
     UNROLLED for (int s = 0; s < n_streams; s++) {
         w[s] = m->packs + panels[s] * m->pack_bytes;
         tile_clear(&tiles[s], height);
+        tile_clear(&totals[s], height);
     }
     for (size_t at = 0, end = m->k * step_bytes(type); at < end; x += (height - 1) * RUN) {
-        float scales[MAX_STREAMS][2];
-        UNROLLED for (int i = 0; i < 2 * n_streams; i++) if (type == PANEL_FP8) scales[i / 2][i % 2] =
-            VEC_E4M3_UNIT * panel_scales(m, panels[i / 2], at / step_bytes(type))[i % 2];
         for (const float *run_end = x + RUN; x < run_end;) {
             UNROLLED for (size_t i = 0; i < burst * step_bytes(type); i += CACHE_LINE, ahead.next += ahead.pace) {
                 if (n_streams == 1) prefetch(ahead.next);
@@ -72,13 +80,18 @@ INLINE void multiply_tiles(panel_type type, int height, int n_streams, const seg
                 UNROLLED for (int s = 0; s < n_streams; s++) {
                     vec left, right;
                     step_load(type, w[s] + at, &left, &right);
-                    if (type == PANEL_FP8) left *= scales[s][0], right *= scales[s][1];
                     tile_add(&tiles[s], height, x, RUN, left, right);
                 }
             }
         }
+        size_t step = at / step_bytes(type);
+        if (type != PANEL_FP8 || step % LAYOUT_FP8_BLOCK) continue;
+        UNROLLED for (int s = 0; s < n_streams; s++) {
+            end_block(&totals[s], &tiles[s], height, panel_scales(m, panels[s], step - 1));
+        }
     }
-    UNROLLED for (int s = 0; s < n_streams; s++) store_outputs(&tiles[s], height, m, panels[s], out);
+    UNROLLED for (int s = 0; s < n_streams; s++)
+        store_outputs(type == PANEL_FP8 ? &totals[s] : &tiles[s], height, m, panels[s], out);
 }
 
 INLINE void multiply_any_type(int height, int n_streams, const segment *m, const int *panels, const float *x,

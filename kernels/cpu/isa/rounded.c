@@ -8,9 +8,9 @@ enum { ELEMENTS_PER_TASK = 4096 };
 INLINE int sum_columns(coding c) { return chain_steps(c) * STEP / DOT_SUMS; }
 
 /* The codes are not negative, so a sum is safe if its positive q and its negative q each total at most this, before
- * rounding adds up to a half to each. */
+ * rounding adds up to a half to each. With halves they are in effect signed, and it bounds the two together. */
 INLINE float largest_total(coding c) {
-    int total = DOT_SUM_LIMIT / c.largest_code - sum_columns(c) / 2;
+    int total = DOT_SUM_LIMIT / (c.halves ? c.zero : c.largest_code) - sum_columns(c) / 2;
     return (float)MIN(total, INT8_MAX * sum_columns(c));
 }
 
@@ -40,39 +40,66 @@ INLINE float row_scale(coding c, const float *x, int k) {
     return vec_largest(largest) * (room_to_fit / least_q / largest_multiplier(c)) + vec_sum(poison);
 }
 
-/* The column of a sum's element i, within its chain. */
-INLINE int sum_column(int sum, int i) { return DOT_SUMS == 1 ? i : i / 2 * STEP + sum * 2 + i % 2; }
-
-/* Adds q to the chain's steps and multiplier * q to the total, and returns the multiplier. Once q is chosen, the
- * multiplier is fitted to it by least squares. */
-INLINE vec round_sum(coding c, const vec *x, int sum, uvec *steps, vec *total) {
+/* The smallest multiplier for the columns of one sum. */
+INLINE vec least_multiplier(coding c, const vec *x) {
     vec largest = {0}, sizes = {0}, signed_sum = {0};
     UNROLLED for (int i = 0; i < sum_columns(c); i++) {
-        vec element = x[sum_column(sum, i)];
-        largest = vec_max(largest, vec_abs(element));
-        sizes += vec_abs(element);
-        signed_sum += element;
+        largest = vec_max(largest, vec_abs(x[i]));
+        sizes += vec_abs(x[i]);
+        signed_sum += x[i];
     }
-    vec one_sign = (sizes + vec_abs(signed_sum)) * (0.5f / largest_total(c));
-    vec multiplier = vec_round(vec_max(largest * (1.0f / INT8_MAX), one_sign) + 0.501f), inverse = 1 / multiplier;
-    vec x_dot_q = {0}, q_dot_q = vec_splat(0x1p-20f), q_sum = {0};
-    UNROLLED for (int i = 0; i < sum_columns(c); i++) {
-        int column = sum_column(sum, i);
-        vec scaled = x[column] * inverse, q = vec_round(scaled);
-        steps[column / STEP] |= vec_low_bits(scaled, 0xff) << 8 * (column % STEP);
-        x_dot_q = vec_fma(x[column], q, x_dot_q);
-        q_dot_q = vec_fma(q, q, q_dot_q);
+    vec total = c.halves ? sizes : (sizes + vec_abs(signed_sum)) * 0.5f;
+    return vec_round(vec_max(largest * (1.0f / INT8_MAX), total * (1 / largest_total(c))) + 0.501f);
+}
+
+/* Once q is chosen, the multiplier is fitted to it by least squares. */
+typedef struct {
+    vec x_dot_q, q_dot_q;
+} fit;
+
+INLINE vec fitted_multiplier(fit f) { return f.x_dot_q / (f.q_dot_q + 0x1p-20f); }
+
+/* Puts q for the columns of one sum into the steps, and returns their total. */
+INLINE vec round_columns(coding c, const vec *x, int first, vec multiplier, uvec *steps, fit *f) {
+    vec inverse = 1 / multiplier, q_sum = {0};
+    UNROLLED for (int i = first; i < first + sum_columns(c); i++) {
+        vec scaled = x[i] * inverse, q = vec_round(scaled);
+        steps[column_byte(i) / STEP] |= vec_low_bits(scaled, 0xff) << 8 * (column_byte(i) % STEP);
+        f->x_dot_q = vec_fma(x[i], q, f->x_dot_q);
+        f->q_dot_q = vec_fma(q, q, f->q_dot_q);
         q_sum += q;
     }
-    multiplier = vec_min(vec_round(x_dot_q / q_dot_q), vec_splat(largest_multiplier(c)));
-    *total = vec_fma(multiplier, q_sum, *total);
-    return multiplier;
+    return q_sum;
+}
+
+/* These two fill in a record's words, and return its float. */
+INLINE vec round_chains(coding c, const vec *x, uvec *words) {
+    vec total = {0};
+    UNROLLED for (int i = 0; i < DOT_SUMS * group_chains(c); i++) {
+        fit f = {0};
+        int first = i * sum_columns(c);
+        vec q_sum = round_columns(c, x, first, least_multiplier(c, x + first), words, &f);
+        vec multiplier = vec_min(vec_round(fitted_multiplier(f)), vec_splat(largest_multiplier(c)));
+        words[c.group_steps + i % group_chains(c)] |= vec_low_bits(multiplier, 0xffff) << 16 * (i / group_chains(c));
+        total = vec_fma(multiplier, q_sum, total);
+    }
+    return total;
+}
+
+INLINE vec round_halves(coding c, const vec *x, uvec *words) {
+    fit f = {0};
+    vec multiplier = vec_max(least_multiplier(c, x), least_multiplier(c, x + UNIT / 2));
+    UNROLLED for (int half = 0; half < 2; half++) {
+        vec q_sum = round_columns(c, x, half * UNIT / 2, multiplier, words, &f);
+        words[c.group_steps] |= vec_low_bits(q_sum * (float)-c.zero, 0xffff) << 16 * half;
+    }
+    return fitted_multiplier(f);
 }
 
 /* Up to LANES groups. */
 INLINE void round_groups(coding c, char *records, const float *x, int n_groups, float inverse_scale) {
     const int n_columns = c.group_steps * STEP, n_words = (int)(record_bytes(c) / sizeof(uint32_t));
-    vec columns[UNIT], total = {0};
+    vec columns[UNIT];
     for (int first = 0; first < n_columns; first += LANES) {
         UNROLLED for (int g = 0; g < LANES; g++) columns[first + g] =
             vec_load(x + MIN(g, n_groups - 1) * n_columns + first) * inverse_scale;
@@ -80,13 +107,7 @@ INLINE void round_groups(coding c, char *records, const float *x, int n_groups, 
     }
     uvec words[2 * UNIT_STEPS];
     UNROLLED for (int i = 0; i < n_words; i++) words[i] = (uvec){0};
-    for (int chain = 0, step = 0; chain < group_chains(c); chain++, step += chain_steps(c)) {
-        UNROLLED for (int sum = 0; sum < DOT_SUMS; sum++) {
-            vec multiplier = round_sum(c, columns + step * STEP, sum, words + step, &total);
-            words[c.group_steps + chain] |= vec_low_bits(multiplier, 0xffff) << 16 * sum;
-        }
-    }
-    words[n_words - 1] = (uvec)total;
+    words[n_words - 1] = (uvec)(c.halves ? round_halves(c, columns, words) : round_chains(c, columns, words));
     for (int g = 0; g < n_groups; g++, records += record_bytes(c))
         UNROLLED for (int i = 0; i < n_words; i++)((uint32_t *)records)[i] = words[i][g];
 }

@@ -11,7 +11,7 @@ void strips_measure(segment *s) {
 /* Packs one row's unit into its lane. */
 INLINE void pack_unit(int bits, char *lane, const uint8_t *codes) {
     uint32_t steps[UNIT_STEPS];
-    memcpy(steps, codes, sizeof steps);
+    UNROLLED for (int i = 0; i < UNIT; i += 2) memcpy((char *)steps + column_byte(i), codes + i, 2);
     UNROLLED for (int i = 0; i < bits; i++) {
         uint32_t word = bits == 8 ? steps[i] ^ 0x80808080 : steps[i];
         UNROLLED for (int step = bits; step < UNIT_STEPS; step++) {
@@ -32,7 +32,7 @@ INLINE void pack_row(layout_kind kind, const segment *s, int to, const layout_ro
         op_store(map.layout.scale_type, block, lane, rows->scales[b]);
         if (layout_has_mins(map.layout)) op_store(OP_F16, block + map.min_scales, lane, rows->min_scales[b]);
         for (int g = 0; g < n_groups; g++) {
-            size_t at = g * LANES + lane;
+            size_t at = group_slot(coding_of(kind), g, lane);
             if (layout_two_level(map.layout)) block[map.sub_scales + at] = (char)rows->sub_scales[b * n_groups + g];
             if (layout_has_offsets(map.layout)) block[map.offsets + at] = (char)rows->offsets[b * n_groups + g];
         }
@@ -66,22 +66,26 @@ void strips_fill(const cpu_device *cpu, const segment *s, const op_matrix_desc *
     pool_run(cpu->pool, pack_run, &(pack_job){s, parts}, DIV_UP(parts->n, LAYOUT_RUN));
 }
 
-/* Subtracting a whole number from the code before scaling keeps the weights of symmetric layouts exact. */
+/* The arithmetic is layout_value's. */
 INLINE void read_row(layout_kind kind, const segment *s, int row, float *values) {
     const block_map map = map_block(kind, s->layout);
     const coding c = coding_of(kind);
+    const weight_layout l = map.layout;
     int lane = row % LANES;
     const char *block = s->packs + row / LANES * s->pack_bytes;
     for (const char *end = block + s->pack_bytes; block < end; block += map.bytes) {
-        group_scales shared = decode_block(&map, block);
-        int zero = kind == LAYOUT_INT4_ZERO ? block[map.offsets + lane] : layout_has_mins(map.layout) ? 0 : c.zero;
+        float scale = op_load(l.scale_type, block, lane);
+        float min_scale = layout_has_mins(l) ? op_load(OP_F16, block + map.min_scales, lane) : 0;
         for (int u = 0; u < map.n_units; u++) {
-            UNROLLED for (int step = 0; step < UNIT_STEPS; step++) {
-                group_scales group = decode_group(&map, block, shared, (u * UNIT_STEPS + step) / c.group_steps);
-                float offset = layout_has_mins(map.layout) ? group.offset[lane] : 0;
-                uint32_t codes = decode_step(c, block + map.codes + u * c.bits * sizeof(vec), step)[lane];
-                for (int i = 0; i < STEP; i++, codes >>= 8)
-                    *values++ = group.scale[lane] * (float)((int)(codes & 0xff) - zero) + offset;
+            uint32_t steps[UNIT_STEPS];
+            const char *unit = block + map.codes + u * c.bits * sizeof(vec);
+            UNROLLED for (int step = 0; step < UNIT_STEPS; step++) steps[step] = decode_step(c, unit, step)[lane];
+            for (int i = 0; i < UNIT; i++) {
+                size_t slot = group_slot(c, layout_two_level(l) ? (u * UNIT + i) / l.group : 0, lane);
+                int sub_scale = layout_two_level(l) ? (int8_t)block[map.sub_scales + slot] : 1;
+                int offset = layout_has_offsets(l) ? block[map.offsets + slot] : c.zero;
+                int code = ((const uint8_t *)steps)[column_byte(i)] - (layout_has_mins(l) ? 0 : offset);
+                *values++ = scale * (float)sub_scale * (float)code - min_scale * (float)offset;
             }
         }
     }

@@ -24,17 +24,25 @@ typedef struct {
     int zero;               /* The decoded code that means 0, in a layout with no offsets. */
     int group_steps;        /* A larger group is treated as one group for each unit. */
     bool lookup;
+    /* Two groups of 16 are treated as one, since each has a sum to itself. Their sub-scales alternate in the block,
+     * and decode to a pair of 16-bit numbers in place of the offset. */
+    bool halves;
 } coding;
 
 INLINE coding coding_of(layout_kind kind) {
     switch (kind) {
-    case LAYOUT_INT8: return (coding){8, 255, 128, UNIT_STEPS, false};
+    case LAYOUT_INT8: return (coding){8, 255, 128, UNIT_STEPS, false, false};
     case LAYOUT_NL4:
-    case LAYOUT_NL4_K: return (coding){4, 240, 127, UNIT_STEPS, true};
-    case LAYOUT_INT5_K: return (coding){5, 31, 0, UNIT_STEPS, false};
-    case LAYOUT_INT6_K: return (coding){6, 63, 32, UNIT_STEPS / 2, false};
-    default: return (coding){4, 15, 8, UNIT_STEPS, false};
+    case LAYOUT_NL4_K: return (coding){4, 240, 127, UNIT_STEPS, true, false};
+    case LAYOUT_INT5_K: return (coding){5, 31, 0, UNIT_STEPS, false, false};
+    case LAYOUT_INT6_K: return (coding){6, 63, 32, UNIT_STEPS * DOT_SUMS / 2, false, DOT_SUMS == 2};
+    default: return (coding){4, 15, 8, UNIT_STEPS, false, false};
     }
+}
+
+/* A column's byte among a lane's steps for one unit. With two sums, each takes half of the unit. */
+INLINE int column_byte(int column) {
+    return DOT_SUMS == 1 ? column : column % (UNIT / 2) / 2 * STEP + column / (UNIT / 2) * 2 + column % 2;
 }
 
 /* FOR_INTEGER_KIND(kind, CALL) runs CALL(kind) with kind as a constant. */
@@ -62,7 +70,8 @@ typedef struct {
 INLINE block_map map_block(layout_kind kind, weight_layout layout) {
     layout.kind = kind;
     bool two_level = layout_two_level(layout);
-    if (two_level || kind == LAYOUT_NL4) layout = (weight_layout){kind, coding_of(kind).group_steps * STEP, OP_F16};
+    if (two_level || kind == LAYOUT_NL4)
+        layout = (weight_layout){kind, kind == LAYOUT_INT6_K ? UNIT / 2 : UNIT, OP_F16};
     size_t scale_bytes = LANES * op_type_bytes(layout.scale_type);
     size_t group_bytes = (size_t)LANES * (two_level ? LAYOUT_SUPER_GROUP / layout.group : 1);
     block_map map = {.layout = layout, .n_units = layout_block(layout) / UNIT, .min_scales = scale_bytes};
@@ -71,6 +80,10 @@ INLINE block_map map_block(layout_kind kind, weight_layout layout) {
     map.codes = map.offsets + (layout_has_offsets(layout) ? group_bytes : 0);
     map.bytes = map.codes + sizeof(vec) * map.n_units * coding_of(kind).bits;
     return map;
+}
+
+INLINE size_t group_slot(coding c, int group, int lane) {
+    return c.halves ? (group / 2 * LANES + lane) * 2 + group % 2 : group * LANES + lane;
 }
 
 /* The bits of a step's codes that vector `index` of the unit holds. */
@@ -125,6 +138,8 @@ INLINE group_scales decode_block(const block_map *map, const char *block) {
 
 INLINE group_scales decode_group(const block_map *map, const char *block, group_scales shared, size_t group) {
     if (!layout_two_level(map->layout)) return shared;
+    if (coding_of(map->layout.kind).halves)
+        return (group_scales){shared.scale, (vec)dot_load_pairs(block + map->sub_scales + group * 2 * LANES)};
     vec sub_scale = dot_load_signed(block + map->sub_scales + group * LANES);
     vec offset = layout_has_mins(map->layout) ? dot_load_unsigned(block + map->offsets + group * LANES) : sub_scale;
     return (group_scales){shared.scale * sub_scale, shared.offset * offset};

@@ -183,8 +183,8 @@ static void multiply_many_rows(pair_work *p) {
         decode_stretch(p, &w);
         if (w.first_column + w.n_columns == s->k)
             for (int i = 0; i < PAIR; i++) p->weights[i] += (p->job->pair_step - 1) * s->pack_bytes;
-        /* Once decoded, layouts differ only in the lengths of their groups and chains. */
-        if (c.group_steps < UNIT_STEPS)
+        /* Once decoded, the layouts are of three sorts. */
+        if (s->layout.kind == LAYOUT_INT6_K)
             multiply_stretch(coding_of(LAYOUT_INT6_K), p, &w);
         else if (group_chains(c) > 1)
             multiply_stretch(coding_of(LAYOUT_INT8), p, &w);

@@ -1,7 +1,8 @@
 /* The register tile of products with integer weights: a few rounded rows times a pair of strips.
  *
  * Order of addition: a group's products are summed exactly, as integers. Each output is one FP32 chain over the
- * groups, first to last, which adds offset * sum of x and then scale * products. So a tile's height changes no bit. */
+ * groups, first to last, which adds offset * sum of x and then scale * products (or with halves, scale * (products *
+ * multiplier)). So a tile's height changes no bit. */
 #pragma once
 
 #include "kernels/cpu/isa/rounded.h"
@@ -27,6 +28,8 @@ typedef struct {
     uvec at[HEIGHT][PAIR];
 } tile_sums;
 
+INLINE vec as_floats(uvec v) { return __builtin_convertvector((ivec)v, vec); }
+
 INLINE uvec splat_word(const char *from) {
     uint32_t word;
     memcpy(&word, from, sizeof word);
@@ -47,17 +50,18 @@ INLINE void add_steps(tile_shape t, tile_rows x, const char *const *codes, int u
     }
     UNROLLED for (int r = 0; r < t.height; r++) {
         const char *record = x.records + r * x.stride;
+        const char *integers = record + record_integers(t.coding) + chain * sizeof(uint32_t);
+        if (first % length == 0) sums->at[r][0] = sums->at[r][1] = t.coding.halves ? splat_word(integers) : (uvec){0};
         UNROLLED for (int i = 0; i < n; i++) {
             uvec q = splat_word(record + (first + i) * STEP);
-            UNROLLED for (int s = 0; s < PAIR; s++) {
-                sums->at[r][s] = dot_pin(dot_add((first + i) % length ? sums->at[r][s] : (uvec){0}, w[i][s], q));
-            }
+            UNROLLED for (int s = 0; s < PAIR; s++) { sums->at[r][s] = dot_pin(dot_add(sums->at[r][s], w[i][s], q)); }
         }
         if ((first + n) % length) continue;
-        uvec multipliers = splat_word(record + record_multipliers(t.coding) + chain * sizeof(uint32_t));
+        uvec multipliers = splat_word(integers);
         UNROLLED for (int s = 0; s < PAIR; s++) {
             uvec earlier = chain ? products->at[r][s] : (uvec){0};
-            products->at[r][s] = dot_pin(earlier + dot_widen(sums->at[r][s], multipliers));
+            products->at[r][s] =
+                t.coding.halves ? sums->at[r][s] : dot_pin(earlier + dot_widen(sums->at[r][s], multipliers));
         }
     }
 }
@@ -72,11 +76,16 @@ INLINE void multiply_group(tile_shape t, tile_rows x, const char *const *codes, 
 
 INLINE void add_products(tile_shape t, tile_rows x, const group_scales *scales, const tile_sums *products) {
     UNROLLED for (int r = 0; r < t.height; r++) {
-        vec sum = (vec)splat_word(x.records + r * x.stride + record_sum(t.coding));
+        vec factor = (vec)splat_word(x.records + r * x.stride + record_float(t.coding));
         UNROLLED for (int s = 0; s < PAIR; s++) {
-            vec *total = &x.totals[r][s], product = __builtin_convertvector((ivec)products->at[r][s], vec);
-            *total = vec_fma(scales[s].scale, product, vec_fma(scales[s].offset, sum, *total));
+            vec *total = &x.totals[r][s];
+            uvec product = products->at[r][s];
+            if (t.coding.halves)
+                *total =
+                    vec_fma(scales[s].scale, as_floats(dot_widen(product, (uvec)scales[s].offset)) * factor, *total);
+            else
+                *total = vec_fma(scales[s].scale, as_floats(product), vec_fma(scales[s].offset, factor, *total));
         }
     }
-    __asm__ volatile("" ::: "memory"); /* The totals stay in memory, and leave the registers to the sums. */
+    keep_in_memory(x.totals);
 }

@@ -186,5 +186,8 @@ INLINE void scale_floats(float *x, int n, float scale) {
     for (int i = 0; i < n; i += LANES) vec_store(x + i, vec_load(x + i) * scale);
 }
 
+/* Stops the compiler from holding an object in registers that a loop needs for something else. */
+INLINE void keep_in_memory(void *object) { __asm__ volatile("" : : "r"(object) : "memory"); }
+
 /* Asks for a line to be brought as far as the second-level cache. Any address is safe. */
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
