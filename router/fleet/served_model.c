@@ -38,12 +38,25 @@ served_model *served_model_new(Pb__Card *card) {
 
 static void load_chat(served_model *model) {
     const ProtobufCBinaryData *config_text = &model->card->tokenizer_config, *template = &model->card->chat_template;
-    json_t *config = json_loadb((const char *)config_text->data, config_text->len, JSON_ALLOW_NUL, NULL);
+    size_t flags = JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL; /* model_max_length often overflows 64 bits. */
+    json_t *config = json_loadb((const char *)config_text->data, config_text->len, flags, NULL);
     char *text = template->len ? mem_copy(template->data, template->len) : NULL;
     model->chat = chat_new(text, config, model->tokenizer, &model->problem);
     if (!model->chat) log_warn("%s cannot serve chat requests: %s", model->card->name, model->problem.text);
     free(text);
     json_decref(config);
+}
+
+/* Special tokens, such as one for padding, are often added without weights. Only a prompt that holds one fails. */
+static bool check_tokens_have_weights(const tokenizer *t, uint32_t n_vocab, errmsg *err) {
+    for (uint32_t id = n_vocab; id < tokenizer_size(t); id++) {
+        size_t len;
+        tokenizer_bytes(t, id, &len);
+        if (len && !tokenizer_is_special(t, id))
+            return err_set(err, "tokenizer.json: it has the id %u, but vocab_size is %u: it is another model's", id,
+                           n_vocab);
+    }
+    return true;
 }
 
 static bool load_texts(served_model *model) {
@@ -55,7 +68,8 @@ static bool load_texts(served_model *model) {
     model->vocabulary_hash = XXH3_64bits(json->data, json->len);
     model->tokenizer = tokenizer_new((const char *)json->data, json->len,
                                      config->len ? (const char *)config->data : NULL, config->len, &model->problem);
-    if (!model->tokenizer) return false;
+    if (!model->tokenizer || !check_tokens_have_weights(model->tokenizer, model->card->n_vocab, &model->problem))
+        return err_prefix(&model->problem, "%s", model->card->root);
     load_chat(model);
     return true;
 }

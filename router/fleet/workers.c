@@ -48,7 +48,7 @@ static void lose(fleet *f, fleet_worker *w, const char *why) {
 
 /* The worker stays listed until it exits, so that its heartbeats do not introduce it again and again. */
 static void refuse(fleet *f, fleet_worker *w, const char *why) {
-    if (w->state != FLEET_WORKER_REFUSED) log_error("worker %s is refused: %s", w->id, why);
+    if (w->state != FLEET_WORKER_REFUSED) log_warn("worker %s is refused: %s", w->id, why);
     w->state = FLEET_WORKER_REFUSED;
     fleet_recall_jobs(f, w);
     Pb__Refusal refusal = PB__REFUSAL__INIT;
