@@ -3,6 +3,7 @@
 #include "common/file.h"
 #include "common/util.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
@@ -11,6 +12,8 @@
 #include <unistd.h>
 
 #define MAX_TEXT_BYTES (256 * MIB)
+
+static const char zeros[8]; /* More in a row than text has in any encoding, or a header at its start. */
 
 static bool map_open_file(int fd, char **bytes, size_t *n_bytes, errmsg *err) {
     struct stat info;
@@ -36,18 +39,35 @@ static bool starts_with(const void *data, size_t n_bytes, const char *prefix) {
     return n_bytes >= strlen(prefix) && memcmp(data, prefix, strlen(prefix)) == 0;
 }
 
-bool files_check_not_pointer(const void *data, size_t n_bytes, errmsg *err) {
+static bool is_web_page(const char *data, size_t n_bytes) {
+    static const char *const openings[] = {"<!doctype html", "<html", "<?xml"};
+    for (; n_bytes && isspace((unsigned char)*data); n_bytes--) data++;
+    for (size_t i = 0; i < COUNT_OF(openings); i++)
+        if (n_bytes >= strlen(openings[i]) && !strncasecmp(data, openings[i], strlen(openings[i]))) return true;
+    return false;
+}
+
+bool files_check_downloaded(const void *data, size_t n_bytes, errmsg *err) {
+    if (!n_bytes) return err_set(err, "the file is empty");
+    if (n_bytes >= sizeof zeros && !memcmp(data, zeros, sizeof zeros))
+        return err_set(err, "it begins with " FILES_ZEROS);
+    if (is_web_page(data, n_bytes)) return err_set(err, "this is a web page, not the file itself; download it again");
     if (!starts_with(data, n_bytes, "version https://git-lfs")) return true;
     return err_set(err, "this is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder");
+}
+
+static bool check_text(const buf *text, errmsg *err) {
+    if (!files_check_downloaded(text->data, text->len, err)) return false;
+    if (!memchr(text->data, '\0', text->len)) return true;
+    if (memmem(text->data, text->len, zeros, sizeof zeros)) return err_set(err, "part of it is " FILES_ZEROS);
+    return err_set(err, "this is not UTF-8 text; if it is UTF-16, save it as UTF-8");
 }
 
 bool files_read_text(const char *folder, const char *name, buf *text, errmsg *err) {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     char *path = mem_printf("%s/%s", folder, name);
     bool ok = !file_exists(path) || file_read(path, MAX_TEXT_BYTES, text, err);
-    if (ok && !files_check_not_pointer(text->data, text->len, err)) ok = err_prefix(err, "%s", path);
-    if (ok && text->len && memchr(text->data, '\0', text->len))
-        ok = err_set(err, "%s: this is not UTF-8 text; if it is UTF-16, save it as UTF-8", path);
+    if (ok && text->data && !check_text(text, err)) ok = err_prefix(err, "%s", path);
     if (!ok) buf_free(text);
     if (starts_with(text->data, text->len, byte_order_mark)) buf_drop(text, strlen(byte_order_mark));
     free(path);

@@ -7,12 +7,13 @@
 #include <jansson.h>
 
 #define FILES_CUT_SHORT "the file is cut short, so download it again"
+#define FILES_ZEROS "zeros, as after an unfinished download, so download it again"
 
 /* Maps a file of at least 8 bytes read-only; release with munmap. The error does not name the path. */
 bool files_map(const char *path, char **bytes, size_t *n_bytes, errmsg *err);
 
-/* Fails for the small text file that Git leaves in place of a large one when LFS is not installed. */
-bool files_check_not_pointer(const void *data, size_t n_bytes, errmsg *err);
+/* Fails for what a failed download leaves in a file's place: nothing, zeros, a web page, or a Git LFS pointer. */
+bool files_check_downloaded(const void *data, size_t n_bytes, errmsg *err);
 
 /* Fills an empty `text`, without the byte-order mark. A missing file leaves text->data NULL and is no failure. */
 bool files_read_text(const char *folder, const char *name, buf *text, errmsg *err);

@@ -25,7 +25,9 @@ static const tensor *take_if_present(const finder *f, const char *suffix) {
 
 static const tensor *take(const finder *f, const char *suffix) {
     const tensor *t = take_if_present(f, suffix);
-    if (!t) err_set(f->err, "%s: the checkpoint has no tensor %s%s", f->q->path, f->q->name, suffix);
+    if (!t)
+        err_set(f->err, "%s: the checkpoint has no tensor %s%s, which config.json calls for",
+                f->m->n_tensors ? f->m->tensors[0]->file : f->q->path, f->q->name, suffix);
     return t;
 }
 

@@ -7,7 +7,7 @@
 enum { MODULE_MAX_TENSORS = 6 };
 
 typedef struct {
-    const tensor *tensors[MODULE_MAX_TENSORS]; /* The first holds the values or the codes. */
+    const tensor *tensors[MODULE_MAX_TENSORS]; /* The values alone, or the codes, the scales and any others. */
     int n_tensors;
     op_part part;
     packed_matrix packed; /* What a quantised part points at, so a module does not move. */
@@ -24,5 +24,3 @@ typedef struct {
 bool module_find_tensor(module *m, const module_query *q, errmsg *err); /* One unquantised tensor of that name. */
 /* name.weight, or the tensors that stand for it. Which of them there are decides the format. */
 bool module_find_matrix(module *m, const module_query *q, errmsg *err);
-
-#define tensor_fail(t, err, ...) (err_set(err, __VA_ARGS__), err_prefix(err, "%s: tensor %s", (t)->file, (t)->name))

@@ -7,6 +7,7 @@
 #include "model/checkpoint/files.h"
 
 #include <endian.h>
+#include <math.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -39,7 +40,7 @@ static const struct {
 
 /* Gives the offset of the data. */
 static bool parse_header(shard *s, size_t *data_start, errmsg *err) {
-    if (!files_check_not_pointer(s->bytes, s->n_bytes, err)) return false;
+    if (!files_check_downloaded(s->bytes, s->n_bytes, err)) return false;
     uint64_t n;
     memcpy(&n, s->bytes, sizeof n);
     n = le64toh(n);
@@ -225,6 +226,18 @@ const char *safetensors_metadata(const safetensors *set, const char *key) {
 }
 
 /* ---- Tensors ---- */
+
+bool tensor_check_filled(const tensor *t, errmsg *err) {
+    const char *half = (const char *)t->data + t->n_bytes / 2;
+    if (!t->n_bytes || *half || memcmp(half, half + 1, (t->n_bytes - 1) / 2) != 0) return true;
+    return tensor_fail(t, err, "it ends in " FILES_ZEROS);
+}
+
+bool tensor_check_finite(const tensor *t, const float *values, size_t n, errmsg *err) {
+    for (size_t i = 0; i < n; i++)
+        if (!isfinite(values[i])) return tensor_fail(t, err, "value %zu is not a finite number", i);
+    return true;
+}
 
 void tensor_release(const tensor *t) {
     size_t into_page = (uintptr_t)t->data % (size_t)sysconf(_SC_PAGESIZE);

@@ -34,6 +34,13 @@ const tensor *safetensors_find(const safetensors *set, const char *name);  /* NU
 const tensor *safetensors_list(const safetensors *set, size_t *n);         /* An array, in order of name. */
 const char *safetensors_metadata(const safetensors *set, const char *key); /* Of the first file; NULL if absent. */
 
+#define tensor_fail(t, err, ...) (err_set(err, __VA_ARGS__), err_prefix(err, "%s: tensor %s", (t)->file, (t)->name))
+
+/* Fails if the tensor's second half is all zeros: room that a downloader reserved and never filled. Less may be a
+ * vocabulary's padding. It reads no further than the first other byte. */
+bool tensor_check_filled(const tensor *t, errmsg *err);
+bool tensor_check_finite(const tensor *t, const float *values, size_t n, errmsg *err); /* Values read from t. */
+
 /* Takes the tensor's pages out of this process's resident memory. They stay readable, and stay in the kernel's
  * reclaimable page cache, where the next worker to start finds them. */
 void tensor_release(const tensor *t);

@@ -70,8 +70,10 @@ static bool find(source *s, weight_id id, int n_rows, int n_columns,
 static bool matrix(weight_source *base, weight_id id, int n_rows, int n_columns, op_part *part, errmsg *err) {
     source *s = (source *)base;
     if (!find(s, id, n_rows, n_columns, module_find_matrix, err)) return false;
-    *part = module_of(s, id)->part;
-    return true;
+    const module *m = module_of(s, id);
+    *part = m->part;
+    if (role_may_be_zero(id.role)) return true;
+    return tensor_check_filled(m->tensors[0], err) && (m->n_tensors == 1 || tensor_check_filled(m->tensors[1], err));
 }
 
 static bool values(weight_source *base, weight_id id, int n_rows, int n_columns, float *out, errmsg *err) {
@@ -82,7 +84,7 @@ static bool values(weight_source *base, weight_id id, int n_rows, int n_columns,
         if (roles[id.role].centred && s->config->zero_centred_norms) out[i] += 1;
         if (id.role == ROLE_GDN_DECAY) out[i] = -(float)exp((double)out[i]);
     }
-    return true;
+    return tensor_check_finite(module_of(s, id)->tensors[0], out, (size_t)n_rows * n_columns, err);
 }
 
 /* The same tensors are other weights under another method or group size. */

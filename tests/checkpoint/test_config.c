@@ -289,7 +289,7 @@ TEST(files_as_people_save_them) {
     scratch_write(*state, "generation_config.json", "\xff\xfe{\0}\0", 6);
     assert_refused(*state, "UTF-16");
     scratch_json(*state, "generation_config.json", "");
-    assert_refused(*state, "generation_config.json: line 1: not valid JSON");
+    assert_refused(*state, "generation_config.json: the file is empty");
     scratch_json(*state, "generation_config.json", "[]");
     assert_refused(*state, "not a JSON object");
 }

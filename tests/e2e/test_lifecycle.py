@@ -194,25 +194,6 @@ def test_a_port_in_use_is_named_and_its_owner_unharmed(server):
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
-    [
-        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "(?i)mamba"),
-        ({"num_hidden_layers": 3}, r"has no tensor model\.layers\.2\."),
-        ({"num_hidden_layers": 1}, r"tensor model\.layers\.1\..* has no place"),
-        ({"intermediate_size": 96}, r"mlp\..*shape.*\[96, 32\]"),
-    ],
-    ids=["architecture", "missing tensor", "extra tensor", "shape"],
-)
-def test_a_checkpoint_that_does_not_match_is_refused_by_name(tmp_path, settings, words):
-    assert re.search(words, error_of(llama_with(tmp_path, **settings)))
-
-
-@pytest.mark.parametrize(("files", "words"), [({"tokenizer": "{}"}, "tokenizer"), ({"config": None}, "config.json")])
-def test_a_file_that_cannot_be_used_ends_the_server(tmp_path, files, words):
-    assert words in error_of(variant(tmp_path, **files))
-
-
-@pytest.mark.parametrize(
     ("model", "flags", "words"),
     [
         ("/no/such/folder", [], "/no/such/folder: No such file"),

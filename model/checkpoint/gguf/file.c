@@ -177,7 +177,7 @@ static void take_tensors(reader *r, gguf_file *f, const part *p, uint64_t n_tens
 }
 
 static bool parse_part(gguf_file *f, part *p, errmsg *err) {
-    if (!files_check_not_pointer(p->bytes, p->n_bytes, err)) return false;
+    if (!files_check_downloaded(p->bytes, p->n_bytes, err)) return false;
     const uint8_t *bytes = (const uint8_t *)p->bytes;
     reader r = {{.err = err}, bytes, bytes, bytes + p->n_bytes};
     if (memcmp(take(&r, 4), "GGUF", 4) != 0)

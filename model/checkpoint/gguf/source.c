@@ -4,6 +4,7 @@
 #include "model/checkpoint/gguf.h"
 #include "model/checkpoint/gguf/file.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,7 @@ typedef struct {
     int paired_rows; /* The head size, if the rows that RoPE pairs are stored side by side; else 0. */
     char *reordered; /* Such a plain matrix's rows in Ballast's order, until it is released. */
     bool used;
+    atomic_bool damaged; /* Set when unpacking meets a scale that is not a finite number. */
 } weight;
 
 typedef struct {
@@ -108,10 +110,19 @@ static const uint8_t *row_of(const weight *w, int row) {
     return (const uint8_t *)w->stored->t.data + row * w->row_bytes;
 }
 
+static bool all_finite(const float *values, size_t n) {
+    bool finite = true;
+    for (size_t i = 0; i < n; i++) finite &= isfinite(values[i]);
+    return finite;
+}
+
 static void unpack(const op_part *part, layout_span span, const layout_rows *out) {
-    const weight *w = part->data;
+    weight *w = (weight *)part->data;
     for (int r = 0; r < span.n_rows; r++)
         gguf_type_unpack(w->stored->type, row_of(w, span.first_row + r), span.first_column, span.n_columns, out, r);
+    size_t n_blocks = (size_t)span.n_rows * (span.n_columns / layout_block(part->layout));
+    if (!all_finite(out->scales, n_blocks) || (layout_has_mins(part->layout) && !all_finite(out->min_scales, n_blocks)))
+        w->damaged = true;
 }
 
 static op_part part_of(weight *w, int n_rows) {
@@ -127,8 +138,9 @@ static op_part part_of(weight *w, int n_rows) {
 
 static bool matrix(weight_source *base, weight_id id, int n_rows, int n_columns, op_part *part, errmsg *err) {
     weight *w = use((gguf_source *)base, id, n_rows, n_columns, err);
-    if (w) *part = part_of(w, n_rows);
-    return w;
+    if (!w) return false;
+    *part = part_of(w, n_rows);
+    return role_may_be_zero(id.role) || tensor_check_filled(&w->stored->t, err);
 }
 
 static bool values(weight_source *base, weight_id id, int n_rows, int n_columns, float *out, errmsg *err) {
@@ -140,7 +152,7 @@ static bool values(weight_source *base, weight_id id, int n_rows, int n_columns,
     }
     op_part part = part_of(w, n_rows);
     op_part_read(&part, (layout_span){0, n_rows, 0, n_columns}, out);
-    return true;
+    return tensor_check_finite(&w->stored->t, out, (size_t)n_rows * n_columns, err);
 }
 
 static void release(weight_source *base, weight_id id, tensor_digest *digest) {
@@ -166,6 +178,7 @@ static bool check_all_used(weight_source *base, errmsg *err) {
     const gguf_source *s = (gguf_source *)base;
     for (size_t i = 0; i < s->n_tensors; i++) {
         const gguf_tensor *g = &s->tensors[i];
+        if (s->weights[i].damaged) return tensor_fail(&g->t, err, "a scale is not a finite number");
         if (!s->weights[i].used && !may_go_unread(s, g->t.name))
             return err_set(err, "%s: tensor %s has no place in a %s model", g->t.file, g->t.name,
                            s->config->architecture);
