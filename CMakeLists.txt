@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(ballast VERSION 0.1.0 LANGUAGES C)
 
 option(BALLAST_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(BALLAST_FUZZ "Instrument for libFuzzer, which needs clang" OFF)
 option(BALLAST_TESTS "Build the tests" ON)
 option(BALLAST_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -27,6 +28,9 @@ if(BALLAST_SANITIZE)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-fno-omit-frame-pointer>")
   add_link_options(-fsanitize=address,undefined)
+endif()
+if(BALLAST_FUZZ)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=fuzzer-no-link>")
 endif()
 # For the files whose plain loops touch every weight at start-up. Neither flag changes a result.
 set(VECTORISE -O3 -fno-trapping-math)

@@ -1,5 +1,4 @@
-/* GGUF files, whole and damaged. The values of their weights are checked by test_parity.
- *   test_gguf [N]    N random mutations in place of the usual few hundred */
+/* GGUF files, whole and damaged. The values of their weights are checked by test_parity. */
 #include "common/file.h"
 #include "common/log.h"
 #include "common/util.h"
@@ -13,8 +12,6 @@
 #define QWEN3 FIXTURES "/tiny-gguf-qwen3/model.gguf"
 #define LLAMA_PART(i) "model-0000" #i "-of-00002.gguf"
 #define LLAMA(i) FIXTURES "/tiny-gguf-llama/" LLAMA_PART(i)
-
-static long n_mutations = 300;
 
 static model_config config_of(const char *path) {
     model_config c;
@@ -236,49 +233,13 @@ TEST(a_file_cut_anywhere_says_so) {
     buf_free(&file);
 }
 
-/* Most of a header is tokens, so half of the changes go to just after a dot, where its other parts are. */
-static void mutate(char *header, size_t n_bytes, uint64_t *seed) {
-    static const unsigned char edges[] = {0, 1, 2, 8, 9, 12, 16, 32, 0x7f, 0x80, 0xff};
-    size_t at = rng_below(seed, n_bytes);
-    while (rng_below(seed, 400) && !(header[at] == '.' && header[at + 2] >= 'a')) at = rng_below(seed, n_bytes);
-    at += rng_below(seed, 48);
-    header[at] = (char)(rng_below(seed, 2) ? edges[rng_below(seed, COUNT_OF(edges))] : rng_next(seed));
-}
-
-TEST(random_damage_fails_cleanly) {
-    static const char *const originals[] = {QWEN3, QWEN3, LLAMA(1), LLAMA(1), LLAMA(1), HYBRID};
-    static const char *const names[] = {"m.gguf", "m.gguf", LLAMA_PART(1), LLAMA_PART(1), LLAMA_PART(1), "m.gguf"};
-    write_patched(*state, LLAMA_PART(2), LLAMA(2), (patch){"GGUF", 0, "G"});
-    long n_loaded = 0;
-    for (long i = 0; i < n_mutations; i++) {
-        uint64_t seed = i;
-        size_t which = rng_below(&seed, COUNT_OF(originals));
-        buf file = contents(originals[which]);
-        for (uint32_t n = 1 + rng_below(&seed, 2); n; n--) mutate(file.data, 36 * KIB, &seed);
-        scratch_write(*state, names[which], file.data, file.len);
-        buf_free(&file);
-        errmsg err = {""};
-        bool loaded = loads(scratch_path(*state, names[which]), &err);
-        if (loaded) tokenizer_free(tokenizer_of(scratch_path(*state, names[which]), &err));
-        if (!loaded && !*err.text) fail_msg("mutation %ld fails without a message", i);
-        n_loaded += loaded;
-    }
-    assert_in_range(n_loaded, 1, n_mutations - 1);
-}
-
-int main(int argc, char **argv) {
+int main(void) {
     log_setup("test", LOG_LEVEL_ERROR);
-    if (argc > 1) n_mutations = strtol(argv[1], NULL, 10);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_config_comes_from_the_metadata),
-        cmocka_unit_test(the_tokenizer_is_the_original),
-        SCRATCH_TEST(each_pre_tokenizer_brings_its_own_settings),
-        cmocka_unit_test(the_mtp_block_is_found),
-        cmocka_unit_test(a_span_unpacks_as_it_does_within_the_whole),
-        SCRATCH_TEST(faults_are_named),
-        SCRATCH_TEST(a_split_set_needs_every_part_under_its_own_name),
-        SCRATCH_TEST(a_file_cut_anywhere_says_so),
-        SCRATCH_TEST(random_damage_fails_cleanly),
+        cmocka_unit_test(the_config_comes_from_the_metadata),          cmocka_unit_test(the_tokenizer_is_the_original),
+        SCRATCH_TEST(each_pre_tokenizer_brings_its_own_settings),      cmocka_unit_test(the_mtp_block_is_found),
+        cmocka_unit_test(a_span_unpacks_as_it_does_within_the_whole),  SCRATCH_TEST(faults_are_named),
+        SCRATCH_TEST(a_split_set_needs_every_part_under_its_own_name), SCRATCH_TEST(a_file_cut_anywhere_says_so),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -280,20 +280,12 @@ TEST(files_load_in_any_order_and_spelling) {
     tokenizer_free(t);
 }
 
-TEST(damaged_files_fail_cleanly) {
-    uint64_t seed = 1;
+TEST(a_file_cut_anywhere_is_refused) {
     for (size_t len = 0; len < strlen(TINY); len++) {
         char *json = mem_copy(TINY, strlen(TINY));
         errmsg err = {0};
         assert_null(tokenizer_new(json, len, NULL, 0, &err));
         assert_non_null(strstr(err.text, "tokenizer.json: "));
-        for (int i = 0; i < 3; i++) {
-            json[len] = "\"\\{}[],:9 \xc4"[rng_below(&seed, 11)];
-            err.text[0] = '\0';
-            tokenizer *t = from_text(json, NULL, &err);
-            assert_true(t || err.text[0]);
-            tokenizer_free(t);
-        }
         free(json);
     }
 }
@@ -351,7 +343,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(the_configuration_adds_and_names_tokens),
         cmocka_unit_test(qwens_published_settings_are_accepted),
         cmocka_unit_test(files_load_in_any_order_and_spelling),
-        cmocka_unit_test(damaged_files_fail_cleanly),
+        cmocka_unit_test(a_file_cut_anywhere_is_refused),
         cmocka_unit_test(other_settings_are_refused_by_name),
     };
     const char *folder = argc > 1 ? argv[1] : FIXTURES "/tokenizer";

@@ -1,0 +1,15 @@
+# With BALLAST_FUZZ, libFuzzer drives each target. Without it, replay.c does, for test_fuzz.py.
+add_library(fuzz STATIC fuzz.c ${PROJECT_SOURCE_DIR}/worker/weights.c)
+target_link_libraries(fuzz PUBLIC checkpoint text PkgConfig::jansson)
+target_link_options(fuzz INTERFACE "LINKER:--wrap=files_map,--wrap=munmap,--wrap=madvise")
+
+foreach(name safetensors gguf tokenizer)
+  add_executable(fuzz_${name} ${name}.c)
+  target_link_libraries(fuzz_${name} PRIVATE fuzz)
+  set_target_properties(fuzz_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  if(BALLAST_FUZZ)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    target_sources(fuzz_${name} PRIVATE replay.c)
+  endif()
+endforeach()
