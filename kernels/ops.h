@@ -230,7 +230,8 @@ typedef struct {
     op_type act_type;
     op_type kv_type;
     bool host_memory;      /* Device memory is the host's, and `alloc` takes none until it is touched. */
-    uint64_t memory_bytes; /* Free on the device at `open`; unused if host_memory. */
+    bool unified;          /* A GPU with no memory of its own: what it takes, the host loses. */
+    uint64_t memory_bytes; /* Free on the device at `open`; unused if host_memory or unified. */
     bool graphs;           /* `capture` and `replay` exist. */
     unsigned layouts;      /* Bit 1 << kind for each quantised layout that `matrix_new` takes. It is given no other. */
 } op_info;

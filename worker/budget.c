@@ -7,7 +7,7 @@
 typedef struct {
     int max_seqs, max_rows, max_draft_rows;
     uint64_t overhead; /* On a CPU: code, tokenizer text, prompts and books. On a GPU: libraries and graphs. */
-    uint64_t reserve;  /* With a 32nd of what is available, left to the system and, on a CPU, the router. */
+    uint64_t reserve;  /* With a share of what is available, left to the system and, on a CPU, the router. */
 } device_defaults;
 
 static const device_defaults cpu_defaults = {64, 256, 64, 128 * MIB, 256 * MIB};
@@ -56,13 +56,15 @@ static void plan_shapes(budget *b, const worker_config *o, const model_config *m
 
 static uint64_t total(const budget *b) { return b->weights + b->activations + b->scratch + b->overhead + b->pool; }
 
-/* A GPU is the worker's alone, and the pool takes it all. On a CPU it is sized for the configured load. */
-static uint64_t default_pool(const budget *b, const worker_config *o, bool on_host) {
+/* A GPU is the worker's alone, and the pool takes it all. In the host's memory it is sized for the configured load; and
+ * a GPU that shares that memory touches it at once, so there it leaves half of the room. */
+static uint64_t default_pool(const budget *b, const worker_config *o, const op_info *info) {
     uint64_t taken = total(b) + b->reserve, room = b->available - MIN(b->available, taken);
+    if (info->unified) room /= 2;
     uint32_t longest = b->shape.max_positions, typical = MIN(longest, b->sched.horizon);
     uint64_t busy = b->sched.max_seqs * (DIV_UP(typical, OP_PAGE_TOKENS) + (uint64_t)b->sched.state_pages);
     uint64_t wanted = MAX(busy, sched_pages_needed(&b->sched, longest)) * b->shape.page_bytes;
-    if (on_host && wanted <= room) return wanted;
+    if ((info->host_memory || info->unified) && wanted <= room) return wanted;
     uint64_t least = sched_pages_needed(&b->sched, o->max_model_len ? longest : typical) * b->shape.page_bytes;
     return MAX(least, room / POOL_STEP * POOL_STEP);
 }
@@ -105,12 +107,12 @@ bool budget_plan(budget *b, const worker_config *options, const model_config *mo
                        model->max_positions);
     const device_defaults *defaults = dev->info.host_memory ? &cpu_defaults : &gpu_defaults;
     *b = (budget){.weights = weight_bytes, .overhead = defaults->overhead, .available = available};
-    b->reserve = defaults->reserve + available / 32;
+    b->reserve = defaults->reserve + available / (dev->info.unified ? 8 : 32);
     plan_shapes(b, options, model, mtp, defaults);
     b->activations = buffers_bytes(dev, &b->shape, &b->sched, b->n_gdn_layers);
     b->scratch = dev->ops->scratch_bytes(dev->handle, &b->shape);
 
-    uint64_t pool = options->pool_bytes ? options->pool_bytes : default_pool(b, options, dev->info.host_memory);
+    uint64_t pool = options->pool_bytes ? options->pool_bytes : default_pool(b, options, &dev->info);
     b->sched.n_pages = (uint32_t)MIN(pool / b->shape.page_bytes, INT32_MAX);
     b->pool = b->sched.n_pages * b->shape.page_bytes;
     log_table(b);

@@ -34,7 +34,7 @@ struct engine {
 static bool plan_memory(budget *b, const worker_config *config, const model_config *model, checkpoint *files, bool mtp,
                         const device *dev, errmsg *err) {
     uint64_t weight_bytes, available = dev->info.memory_bytes;
-    if (dev->info.host_memory && !host_memory_available("", &available, err)) return false;
+    if ((dev->info.host_memory || dev->info.unified) && !host_memory_available("", &available, err)) return false;
     return weights_measure(dev, model, files, mtp, &weight_bytes, err) &&
            budget_plan(b, config, model, dev, mtp, weight_bytes, available, err);
 }

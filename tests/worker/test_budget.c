@@ -38,6 +38,7 @@ static void choose(const char *folder, const char *name, bool on_gpu) {
     options.folder = folder;
     options.load_format = LOAD_DUMMY;
     dev.info.host_memory = !on_gpu;
+    dev.info.unified = false;
     measure(false);
 }
 
@@ -66,6 +67,15 @@ TEST(sizes_follow_from_the_architecture) {
         assert_true(plan(140 * GIB));
         assert_int_equal(b.shape.page_bytes, (models[i].kv + models[i].mtp_kv) * OP_PAGE_TOKENS);
     }
+}
+
+TEST(a_gpu_that_shares_the_hosts_memory_leaves_the_host_room) {
+    choose(*state, "Qwen3.8-27B", true);
+    dev.info.unified = true;
+    assert_true(plan(120 * GIB));
+    assert_true(taken() - b.reserve < 90 * GIB);
+    assert_int_equal(b.shape.max_positions, 262144);
+    assert_false(plan(60 * GIB));
 }
 
 TEST(a_gpu_is_filled_and_a_cpu_takes_what_its_load_needs) {
@@ -133,6 +143,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(sizes_follow_from_the_architecture),
         SCRATCH_TEST(a_gpu_is_filled_and_a_cpu_takes_what_its_load_needs),
+        SCRATCH_TEST(a_gpu_that_shares_the_hosts_memory_leaves_the_host_room),
         SCRATCH_TEST(any_plan_that_passes_fits_and_holds_its_context),
         SCRATCH_TEST(a_refusal_names_the_remedy),
     };

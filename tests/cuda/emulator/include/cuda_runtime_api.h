@@ -35,7 +35,7 @@ enum { cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2 };
 
 struct cudaDeviceProp {
     char name[256];
-    int major, minor, multiProcessorCount;
+    int major, minor, multiProcessorCount, integrated;
 };
 
 cudaError_t cudaGetLastError(void);

@@ -1,0 +1,62 @@
+/* The host's work in a step with 256 requests decoding at the 27B's page counts: planning and committing, and on top of
+ * that deciding what to draft. No model runs. */
+#include "common/util.h"
+#include "worker/speculation/speculation.h"
+
+#include <stdio.h>
+
+enum { N_RUNNING = 256, N_PROMPT = 1024, N_STEPS = 2000, VOCAB = 248320 };
+
+static sched_request requests[N_RUNNING];
+static request_drafts request_state[N_RUNNING], *drafts[N_RUNNING];
+static op_outcome outcomes[N_RUNNING];
+
+static int compare(const void *a, const void *b) {
+    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
+}
+
+static void report(const char *what, uint64_t *ns) {
+    qsort(ns, N_STEPS, sizeof *ns, compare);
+    uint64_t median = ns[N_STEPS / 2], p99 = ns[N_STEPS - N_STEPS / 100];
+    printf("%-12s median %6.1f us   p99 %6.1f us\n", what, (double)median / 1e3, (double)p99 / 1e3);
+}
+
+static void answer(sched_batch *plan, uint64_t *rng) {
+    for (uint32_t i = 0; i < plan->n_items; i++) {
+        sched_item *item = &plan->items[i];
+        item->n_tokens = item->samples;
+        item->tokens[0] = (int32_t)rng_below(rng, VOCAB);
+        drafts[i] = &request_state[item->request - requests];
+        outcomes[i] = (op_outcome){.n_drafted = 1, .logprobs = {-1 + rng_signed(rng)}};
+    }
+}
+
+int main(void) {
+    static uint64_t scheduling[N_STEPS], drafting[N_STEPS];
+    sched *s = sched_new(&(sched_config){80000, 32, 74, N_RUNNING, 4096, 4096, 2048, true, 256, OP_MAX_CHAIN});
+    speculation *policy = speculation_new(&(speculation_config){0, OP_MAX_CHAIN, 256, NULL});
+    uint64_t rng = 1;
+    for (sched_request *r = requests; r < requests + N_RUNNING; r++) {
+        while (r->tokens.n < N_PROMPT) vec_push(&r->tokens, rng_below(&rng, VOCAB));
+        r->max_length = N_PROMPT + 2 * N_STEPS;
+        sched_add(s, r);
+    }
+    for (int step = 0; step < N_STEPS;) {
+        uint64_t t0 = clock_ns();
+        sched_batch *plan = sched_plan(s);
+        uint64_t t1 = clock_ns();
+        answer(plan, &rng);
+        uint64_t t2 = clock_ns();
+        speculation_depth(policy, plan, drafts, false);
+        uint64_t t3 = clock_ns();
+        sched_commit(s);
+        uint64_t t4 = clock_ns();
+        speculation_next(policy, plan, drafts, outcomes, 1, 50 * MS_NS);
+        drafting[step] = t3 - t2 + clock_ns() - t4;
+        scheduling[step] = t1 - t0 + t4 - t3;
+        step += plan->n_items == N_RUNNING && plan->n_rows == N_RUNNING + plan->n_draft_rows;
+    }
+    report("scheduler", scheduling);
+    report("speculation", drafting);
+    return 0;
+}
