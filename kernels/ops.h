@@ -253,6 +253,9 @@ typedef struct {
     void *(*alloc)(op_device *dev, size_t n_bytes, errmsg *err);                       /* Zeroed, 256-byte aligned. */
     void *(*alloc_host)(op_device *dev, size_t n_bytes, errmsg *err); /* Zeroed; the fastest to copy. */
 
+    /* op_info.numerics, with what making the matrices has added. NULL in a back end where that adds nothing. */
+    const char *(*numerics)(op_device *dev);
+
     /* Copies are queued like everything else: host memory must stay as it is until `wait` returns. */
     void (*upload)(op_device *dev, void *to, const void *from, size_t n_bytes);
     void (*download)(op_device *dev, void *to, const void *from, size_t n_bytes);

@@ -193,6 +193,32 @@ static bool check_layout_matmul(checker *c, layout_kind kind, errmsg *err) {
     return ok;
 }
 
+/* A device may round activations to e4m3 for parts that are whole FP8 blocks. These rows lose nothing by that: each
+ * run of 128 is e4m3 values that reach the largest, times a power of two. */
+static float *e4m3_rows(checker *c, int k) {
+    size_t n = (size_t)c->shape.max_rows * k;
+    float *x = mem_zalloc(n, sizeof *x);
+    for (size_t first = 0; first < n; first += LAYOUT_FP8_BLOCK) {
+        float scale = 0x1p-9f / (float)(1 << rng_below(&c->rng, 3));
+        for (int i = 0; i < LAYOUT_FP8_BLOCK; i++)
+            x[first + i] = scale * layout_e4m3(e4m3_from_f32(E4M3_MAX * (i ? rng_signed(&c->rng) : 1)));
+    }
+    return x;
+}
+
+static bool check_fp8_blocks(checker *c, errmsg *err) {
+    enum { N = LAYOUT_FP8_BLOCK, K = 6 * LAYOUT_FP8_BLOCK };
+    op_part first = quantised_part(c, LAYOUT_FP8, 0, N), second = quantised_part(c, LAYOUT_FP8, 0, N);
+    op_matrix_desc stacked = {OP_MATRIX_PLAIN, 2 * N + 16, K, 3, {first, second, {.type = OP_BF16, .n_rows = 12}}};
+    float *x = e4m3_rows(c, K);
+    row_case plain = {.run = run_matmul, .width = stacked.n, .tolerance = 4e-2f, .x = x};
+    row_case glu = {.run = run_matmul, .width = N, .tolerance = 8e-2f, .x = x};
+    bool ok = compare_with_matrix(c, &plain, stacked, err) &&
+              compare_with_matrix(c, &glu, (op_matrix_desc){OP_MATRIX_GLU, 2 * N, K, 2, {first, second}}, err);
+    free(x);
+    return ok;
+}
+
 bool check_matmul(checker *c, errmsg *err) {
     const op_shape *s = &c->shape;
     int n = MIN(s->hidden, 208), half = MIN(s->intermediate, 80);
@@ -219,7 +245,7 @@ bool check_matmul(checker *c, errmsg *err) {
     }
     for (layout_kind kind = 0; ok && kind < LAYOUT_KINDS; kind++)
         if (c->layouts >> kind & 1) ok = check_layout_matmul(c, kind, err);
-    return ok;
+    return ok && (!(c->layouts >> LAYOUT_FP8 & 1) || check_fp8_blocks(c, err));
 }
 
 /* ---- Norms ---- */

@@ -12,9 +12,8 @@
  * 2 m + 1, in its even and odd bytes, and is widened to them in shared memory. */
 #pragma once
 
+#include "kernels/cuda/e4m3.cuh"
 #include "kernels/cuda/ptx.cuh"
-
-#include <cuda_fp8.h>
 
 static_assert(OP_PAGE_TOKENS == 32, "A page is two steps of the product of weights and values.");
 
@@ -40,10 +39,6 @@ static __device__ __forceinline__ void store_in_page(uint4 *page, int dim, int p
     }
 }
 
-static __device__ __forceinline__ uint32_t e4m3_pack(float low, float high) {
-    return __nv_cvt_float2_to_fp8x2(make_float2(low, high), __NV_SATFINITE, __NV_E4M3);
-}
-
 static __device__ __forceinline__ void store_in_fp8_page(uint4 *page, int dim, int position, kv_part part, int chunk,
                                                          const float8 &x) {
 #pragma unroll
@@ -52,11 +47,6 @@ static __device__ __forceinline__ void store_in_fp8_page(uint4 *page, int dim, i
         const float *v = x.v + 4 * i;
         reinterpret_cast<uint32_t *>(piece)[chunk % 4] = e4m3_pack(v[0], v[2]) | e4m3_pack(v[1], v[3]) << 16;
     }
-}
-
-/* Moved into place, the bits of a word's odd bytes are BF16 values of 2^-120 times theirs, subnormals too. */
-static __device__ __forceinline__ uint32_t widen_odd_bytes(uint32_t codes, uint32_t scale) {
-    return ptx_bf16_multiply((codes & 0x80008000u) | (codes >> 4 & 0x07f007f0u), scale);
 }
 
 /* Exactly, but that one NaN spreads to the rest of its piece, which is all of one position's key or value. */

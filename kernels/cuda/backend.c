@@ -40,10 +40,15 @@ static op_device *open_device(const op_options *options, op_info *info, errmsg *
     info->layouts = LAYOUT_ALL;
     /* The toolkit brings the maths functions, and cuBLASLt's heuristic counts the multiprocessors. */
     cudaRuntimeGetVersion(&toolkit);
-    snprintf(info->numerics, sizeof info->numerics, "cuda %d, sm_%d, %d SMs, toolkit %d, cuBLASLt %zu",
-             NUMERICS_VERSION, architecture, d->n_sms, toolkit, cuda_gemm_version());
+    d->library_fp8 = architecture == 90 && cuda_gemm_version() >= CUDA_GEMM_FP8_VERSION;
+    snprintf(d->numerics, sizeof d->numerics, "cuda %d, sm_%d, %d SMs, toolkit %d, cuBLASLt %zu, FP8 by %s",
+             NUMERICS_VERSION, architecture, d->n_sms, toolkit, cuda_gemm_version(),
+             d->library_fp8 ? "cuBLASLt" : "own kernels");
+    memcpy(info->numerics, d->numerics, sizeof d->numerics);
     return (op_device *)d;
 }
+
+static const char *numerics(op_device *dev) { return cuda_of(dev)->numerics; }
 
 /* Operations run one after another, so they share one scratch. */
 static size_t shared_scratch_bytes(const op_shape *shape) {
@@ -150,6 +155,7 @@ __attribute__((visibility("default"))) const op_backend *op_backend_cuda(void) {
         .matrix_bytes = cuda_matrix_bytes,
         .prepare = prepare,
         .matrix_new = cuda_matrix_new,
+        .numerics = numerics,
         .alloc = cuda_alloc,
         .alloc_host = cuda_alloc_host,
         .upload = cuda_upload,

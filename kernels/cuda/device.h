@@ -20,6 +20,8 @@ typedef struct {
     int n_graphs;
 
     int n_threads;
+    bool library_fp8; /* The card and the library have block-scaled FP8. */
+    char numerics[sizeof((op_info *)0)->numerics];
     op_shape shape; /* This and the rest are set by `prepare`. */
     void *scratch;  /* Any operation may use it, and none finds it as it left it. */
     size_t scratch_bytes;

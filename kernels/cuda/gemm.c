@@ -2,6 +2,7 @@
 
 #include "common/mem.h"
 #include "common/util.h"
+#include "kernels/cuda/fp8.h"
 #include "kernels/cuda/probe.h"
 
 #include <cublasLt.h>
@@ -21,13 +22,14 @@ static const char PROBING[] = "testing a matrix product";
 struct cuda_gemm_plan {
     cuda_gemm_plan *next;
     cuda_gemm_shape shape;
+    bool usable;
     cublasLtMatmulAlgo_t algorithms[MAX_RANGES];
 };
 
 struct cuda_gemm {
     cuda_device *device;
     cublasLtHandle_t library;
-    cublasLtMatmulDesc_t operation;
+
     cublasLtMatmulPreference_t preference;
     void *workspace;
     cuda_gemm_plan *plans;
@@ -38,7 +40,6 @@ struct cuda_gemm {
 size_t cuda_gemm_version(void) { return cublasLtGetVersion(); }
 
 static cublasStatus_t set_up(cuda_gemm *g) {
-    const int32_t transpose = CUBLAS_OP_T;
     const uint64_t workspace_bytes = CUDA_GEMM_WORKSPACE_BYTES;
     const uint32_t no_split_k = CUBLASLT_REDUCTION_SCHEME_NONE, alignment = 16;
     const struct {
@@ -53,10 +54,6 @@ static cublasStatus_t set_up(cuda_gemm *g) {
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, &alignment, sizeof alignment},
     };
     cublasStatus_t status = cublasLtCreate(&g->library);
-    if (!status) status = cublasLtMatmulDescCreate(&g->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
-    if (!status)
-        status =
-            cublasLtMatmulDescSetAttribute(g->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose);
     if (!status) status = cublasLtMatmulPreferenceCreate(&g->preference);
     for (size_t i = 0; !status && i < COUNT_OF(wishes); i++)
         status =
@@ -79,64 +76,79 @@ cuda_gemm *cuda_gemm_new(cuda_device *d, errmsg *err) {
 void cuda_gemm_free(cuda_gemm *g) {
     if (!g) return;
     if (g->preference) cublasLtMatmulPreferenceDestroy(g->preference);
-    if (g->operation) cublasLtMatmulDescDestroy(g->operation);
     if (g->library) cublasLtDestroy(g->library);
     free(g);
 }
 
+static int planned_rows(const cuda_gemm_shape *s) { return cuda_fp8_rows(MAX(s->max_rows, COMMON_ROWS)); }
+
+static size_t quantised_bytes(const cuda_gemm_shape *s) {
+    return s->fp8 ? cuda_fp8_input_bytes(planned_rows(s), s->k) + PROBE_ALIGN : 0;
+}
+
+static char *quantised_x(const cuda_gemm *g, const cuda_gemm_shape *s) {
+    return (char *)g->device->scratch + ROUND_UP(g->device->scratch_bytes - quantised_bytes(s), PROBE_ALIGN);
+}
+
 /* cuBLASLt is column-major, so it sees y^T [n, rows] = (W^T [k, n])^T x^T [k, rows]. */
 typedef struct {
+    cublasLtMatmulDesc_t operation;
     cublasLtMatrixLayout_t w, x, y;
-} layouts;
+} problem;
 
-static cublasStatus_t layouts_make(layouts *l, const cuda_gemm_shape *s, int n_rows) {
-    *l = (layouts){0};
-    cudaDataType y_type = s->y_type == OP_F32 ? CUDA_R_32F : CUDA_R_16BF;
-    cublasStatus_t status = cublasLtMatrixLayoutCreate(&l->w, CUDA_R_16BF, s->k, s->n, s->k);
-    if (!status) status = cublasLtMatrixLayoutCreate(&l->x, CUDA_R_16BF, s->k, n_rows, s->k);
-    if (!status) status = cublasLtMatrixLayoutCreate(&l->y, y_type, s->n, n_rows, s->n);
+#define SET(p, name, value)                                                                                            \
+    cublasLtMatmulDescSetAttribute((p)->operation, CUBLASLT_MATMUL_DESC_##name, &(value), sizeof(value))
+
+static cublasStatus_t set_scales(const problem *p, const void *of_w, const void *of_x) {
+#if CUBLAS_VERSION >= CUDA_GEMM_FP8_VERSION
+    const int32_t blocks = CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F, runs = CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+    cublasStatus_t status = SET(p, A_SCALE_MODE, blocks);
+    if (!status) status = SET(p, B_SCALE_MODE, runs);
+    if (!status) status = SET(p, A_SCALE_POINTER, of_w);
+    return status ? status : SET(p, B_SCALE_POINTER, of_x);
+#else
+    (void)p, (void)of_w, (void)of_x;
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+#endif
+}
+
+static cublasStatus_t problem_make(problem *p, const cuda_gemm *g, const cuda_gemm_shape *s, const void *w,
+                                   int n_rows) {
+    *p = (problem){0};
+    const int32_t transpose = CUBLAS_OP_T;
+    size_t k = s->k, n_columns = s->fp8 ? cuda_fp8_rows(n_rows) : n_rows;
+    cudaDataType type = s->fp8 ? CUDA_R_8F_E4M3 : CUDA_R_16BF, y_type = s->y_type == OP_F32 ? CUDA_R_32F : CUDA_R_16BF;
+    cublasStatus_t status = cublasLtMatmulDescCreate(&p->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    if (!status) status = SET(p, TRANSA, transpose);
+    if (!status && s->fp8) status = set_scales(p, (const char *)w + s->n * k, quantised_x(g, s) + n_columns * k);
+    if (!status) status = cublasLtMatrixLayoutCreate(&p->w, type, k, s->n, s->k);
+    if (!status) status = cublasLtMatrixLayoutCreate(&p->x, type, k, n_columns, s->k);
+    if (!status) status = cublasLtMatrixLayoutCreate(&p->y, y_type, s->n, n_columns, s->y_width);
     return status;
 }
 
-static void layouts_free(const layouts *l) {
-    if (l->w) cublasLtMatrixLayoutDestroy(l->w);
-    if (l->x) cublasLtMatrixLayoutDestroy(l->x);
-    if (l->y) cublasLtMatrixLayoutDestroy(l->y);
+static void problem_free(const problem *p) {
+    if (p->operation) cublasLtMatmulDescDestroy(p->operation);
+    if (p->w) cublasLtMatrixLayoutDestroy(p->w);
+    if (p->x) cublasLtMatrixLayoutDestroy(p->x);
+    if (p->y) cublasLtMatrixLayoutDestroy(p->y);
 }
 
 static cublasStatus_t multiply(cuda_gemm *g, const cuda_gemm_shape *s, const cublasLtMatmulAlgo_t *algorithm, void *y,
                                const void *x, const void *w, int n_rows) {
     const float one = 1, zero = 0;
-    layouts l;
-    cublasStatus_t status = layouts_make(&l, s, n_rows);
+    if (s->fp8) {
+        cuda_fp8_quantise(g->device->stream, quantised_x(g, s), x, n_rows, s->k);
+        cuda_ok(g->device, cudaGetLastError(), "quantising activations");
+        x = quantised_x(g, s);
+    }
+    problem p;
+    cublasStatus_t status = problem_make(&p, g, s, w, n_rows);
     if (!status)
-        status = cublasLtMatmul(g->library, g->operation, &one, w, l.w, x, l.x, &zero, y, l.y, y, l.y, algorithm,
+        status = cublasLtMatmul(g->library, p.operation, &one, w, p.w, x, p.x, &zero, y, p.y, y, p.y, algorithm,
                                 g->workspace, CUDA_GEMM_WORKSPACE_BYTES, g->device->stream);
-    layouts_free(&l);
+    problem_free(&p);
     return status;
-}
-
-static bool supports(cuda_gemm *g, const cuda_gemm_shape *s, const cublasLtMatmulAlgo_t *algorithm, int n_rows) {
-    layouts l;
-    cublasLtMatmulHeuristicResult_t needs;
-    bool yes = !layouts_make(&l, s, n_rows) &&
-               !cublasLtMatmulAlgoCheck(g->library, g->operation, l.w, l.x, l.y, l.y, algorithm, &needs) &&
-               needs.workspaceSize <= CUDA_GEMM_WORKSPACE_BYTES;
-    layouts_free(&l);
-    return yes;
-}
-
-/* Returns how many the heuristic offers, the likely fastest first. */
-static int find_candidates(cuda_gemm *g, const cuda_gemm_shape *s, int n_rows,
-                           cublasLtMatmulHeuristicResult_t found[MAX_CANDIDATES]) {
-    layouts l;
-    int n = 0;
-    cublasStatus_t status = layouts_make(&l, s, n_rows);
-    if (!status)
-        status = cublasLtMatmulAlgoGetHeuristic(g->library, g->operation, l.w, l.x, l.y, l.y, g->preference,
-                                                MAX_CANDIDATES, found, &n);
-    layouts_free(&l);
-    return status ? 0 : n;
 }
 
 /* ---- Plans ---- */
@@ -147,12 +159,12 @@ static int range_of(int n_rows) {
     return range;
 }
 
-static int planned_rows(const cuda_gemm_shape *s) { return MAX(s->max_rows, COMMON_ROWS); }
 static size_t x_bytes(const cuda_gemm_shape *s, int n_rows) { return sizeof(uint16_t) * s->k * n_rows; }
-static size_t y_bytes(const cuda_gemm_shape *s, int n_rows) { return op_type_bytes(s->y_type) * s->n * n_rows; }
+static size_t y_bytes(const cuda_gemm_shape *s, int n_rows) { return op_type_bytes(s->y_type) * s->y_width * n_rows; }
 
 size_t cuda_gemm_scratch_bytes(cuda_gemm_shape s) {
-    return x_bytes(&s, planned_rows(&s)) + y_bytes(&s, planned_rows(&s) + CUDA_PROBE_ROWS) + (size_t)3 * PROBE_ALIGN;
+    return x_bytes(&s, planned_rows(&s)) + y_bytes(&s, planned_rows(&s) + CUDA_PROBE_ROWS) + quantised_bytes(&s) +
+           (size_t)3 * PROBE_ALIGN;
 }
 
 /* The making of one plan. The pointers but w are into the device's scratch. */
@@ -164,11 +176,33 @@ typedef struct {
     char *x, *y, *expected;
 } trial;
 
+static bool supports(const trial *t, const cublasLtMatmulAlgo_t *algorithm, int n_rows) {
+    problem p;
+    cublasLtMatmulHeuristicResult_t needs;
+    bool yes = !problem_make(&p, t->gemm, &t->plan->shape, t->w, n_rows) &&
+               !cublasLtMatmulAlgoCheck(t->gemm->library, p.operation, p.w, p.x, p.y, p.y, algorithm, &needs) &&
+               needs.workspaceSize <= CUDA_GEMM_WORKSPACE_BYTES;
+    problem_free(&p);
+    return yes;
+}
+
+/* Returns how many the heuristic offers, the likely fastest first. */
+static int find_candidates(const trial *t, int n_rows, cublasLtMatmulHeuristicResult_t found[MAX_CANDIDATES]) {
+    problem p;
+    int n = 0;
+    cublasStatus_t status = problem_make(&p, t->gemm, &t->plan->shape, t->w, n_rows);
+    if (!status)
+        status = cublasLtMatmulAlgoGetHeuristic(t->gemm->library, p.operation, p.w, p.x, p.y, p.y, t->gemm->preference,
+                                                MAX_CANDIDATES, found, &n);
+    problem_free(&p);
+    return status ? 0 : n;
+}
+
 /* Runs one batch into poisoned memory, if the algorithm will. */
 static bool queue_product(const trial *t, const cublasLtMatmulAlgo_t *algorithm, int n_rows) {
     cuda_device *d = t->gemm->device;
     const cuda_gemm_shape *s = &t->plan->shape;
-    return supports(t->gemm, s, algorithm, n_rows) &&
+    return supports(t, algorithm, n_rows) &&
            cuda_ok(d, cudaMemsetAsync(t->y, 0xff, y_bytes(s, n_rows), d->stream), PROBING) &&
            !multiply(t->gemm, s, algorithm, t->y, t->x, t->w, n_rows);
 }
@@ -197,7 +231,7 @@ static bool gives_expected(const trial *t, const cublasLtMatmulAlgo_t *algorithm
 static bool verifies(const trial *t, const cublasLtMatmulAlgo_t *algorithm, int first, int last) {
     if (!gives_expected(t, algorithm, first, last)) return false;
     for (int n_rows = first; n_rows <= last; n_rows++)
-        if (!supports(t->gemm, &t->plan->shape, algorithm, n_rows)) return false;
+        if (!supports(t, algorithm, n_rows)) return false;
     return true;
 }
 
@@ -206,7 +240,7 @@ static bool plan_range(const trial *t, int range, const cublasLtMatmulAlgo_t *an
     int first = range ? (FIRST_RANGE_ROWS << range) / 2 + 1 : 1;
     int last = MIN(FIRST_RANGE_ROWS << range, planned_rows(&plan->shape));
     cublasLtMatmulHeuristicResult_t candidates[MAX_CANDIDATES + 2];
-    int n = find_candidates(t->gemm, &plan->shape, last, candidates);
+    int n = find_candidates(t, last, candidates);
     if (range) candidates[n++].algo = plan->algorithms[range - 1];
     candidates[n++].algo = *anchor;
     for (int i = 0; i < n; i++) {
@@ -223,19 +257,28 @@ static bool plan_ranges(const trial *t, int first_range, int last_range, const c
     return true;
 }
 
-/* The anchor is settled on the ranges that every worker has, so that max_rows has no say in the bits. */
+/* The anchor is settled on the ranges that every worker has, so that max_rows has no say in the bits.
+ * Fails only if there is an anchor, and a later range cannot match it. */
 static bool fill_plan(const trial *t) {
     const cuda_gemm_shape *s = &t->plan->shape;
     cublasLtMatmulHeuristicResult_t anchors[2 * MAX_CANDIDATES];
-    int n = find_candidates(t->gemm, s, ANCHOR_ROWS, anchors), common = range_of(COMMON_ROWS);
-    n += find_candidates(t->gemm, s, COMMON_ROWS, anchors + n);
+    int n = find_candidates(t, ANCHOR_ROWS, anchors), common = range_of(COMMON_ROWS);
+    n += find_candidates(t, COMMON_ROWS, anchors + n);
     for (int i = 0; i < n; i++) {
         const cublasLtMatmulAlgo_t *anchor = &anchors[i].algo;
         if (!queue_product(t, anchor, COMMON_ROWS)) continue;
         cuda_copy((op_device *)t->gemm->device, t->expected, t->y, y_bytes(s, CUDA_PROBE_ROWS));
-        if (plan_ranges(t, 0, common, anchor)) return plan_ranges(t, common + 1, range_of(planned_rows(s)), anchor);
+        t->plan->usable = plan_ranges(t, 0, common, anchor);
+        if (t->plan->usable) return plan_ranges(t, common + 1, range_of(planned_rows(s)), anchor);
     }
-    return false;
+    return true;
+}
+
+static bool no_algorithms(const cuda_gemm_shape *s, errmsg *err) {
+    return err_set(err,
+                   "cuBLASLt %zu has no algorithms for a %d by %d matrix that give a row the same bits in every batch "
+                   "of up to %d rows",
+                   cuda_gemm_version(), s->n, s->k, planned_rows(s));
 }
 
 static bool make_plan(cuda_gemm *g, cuda_gemm_plan *plan, void *w, errmsg *err) {
@@ -245,31 +288,34 @@ static bool make_plan(cuda_gemm *g, cuda_gemm_plan *plan, void *w, errmsg *err) 
     trial t = {.gemm = g, .plan = plan, .w = w, .differs = d->scratch, .x = (char *)d->scratch + PROBE_ALIGN};
     t.y = t.x + ROUND_UP(x_bytes(s, planned_rows(s)), PROBE_ALIGN);
     t.expected = t.y + ROUND_UP(y_bytes(s, planned_rows(s)), PROBE_ALIGN);
-    cuda_probe_weights(d->stream, w, s->n, s->k);
+    (s->fp8 ? cuda_probe_fp8_weights : cuda_probe_weights)(d->stream, w, s->n, s->k);
     cuda_probe_inputs(d->stream, t.x, planned_rows(s), s->k);
     bool filled = cuda_ok(d, cudaGetLastError(), PROBING) && fill_plan(&t);
-    if (!cuda_wait((op_device *)d, err)) return false;
-    return filled || err_set(err,
-                             "cuBLASLt %zu has no algorithms for a %d by %d matrix that give a row the same bits in "
-                             "every batch of up to %d rows",
-                             cuda_gemm_version(), s->n, s->k, planned_rows(s));
+    return cuda_wait((op_device *)d, err) && (filled || no_algorithms(s, err));
+}
+
+static bool serves(const cuda_gemm_shape *s, const cuda_gemm_shape *wanted) {
+    return s->n == wanted->n && s->k == wanted->k && s->y_type == wanted->y_type && s->y_width == wanted->y_width &&
+           s->fp8 == wanted->fp8 && s->max_rows >= wanted->max_rows;
 }
 
 const cuda_gemm_plan *cuda_gemm_plan_for(cuda_gemm *g, cuda_gemm_shape shape, void *w, errmsg *err) {
-    for (const cuda_gemm_plan *plan = g->plans; plan; plan = plan->next) {
-        const cuda_gemm_shape *s = &plan->shape;
-        if (s->n == shape.n && s->k == shape.k && s->y_type == shape.y_type && s->max_rows >= shape.max_rows)
-            return plan;
+    cuda_gemm_plan *plan = g->plans;
+    while (plan && !serves(&plan->shape, &shape)) plan = plan->next;
+    if (!plan) {
+        plan = cuda_keep(g->device, sizeof *plan);
+        *plan = (cuda_gemm_plan){.next = g->plans, .shape = shape};
+        if (!make_plan(g, plan, w, err)) return NULL;
+        g->plans = plan;
     }
-    cuda_gemm_plan *plan = cuda_keep(g->device, sizeof *plan);
-    plan->shape = shape;
-    if (!make_plan(g, plan, w, err)) return NULL;
-    plan->next = g->plans;
-    return g->plans = plan;
+    if (!plan->usable) no_algorithms(&shape, err);
+    return plan;
 }
 
+bool cuda_gemm_usable(const cuda_gemm_plan *plan) { return plan->usable; }
+
 void cuda_gemm_run(cuda_gemm *g, const cuda_gemm_plan *plan, void *y, const void *x, const void *w, int n_rows) {
-    CHECK(n_rows >= 1 && n_rows <= plan->shape.max_rows);
+    CHECK(plan->usable && n_rows >= 1 && n_rows <= plan->shape.max_rows);
     cublasStatus_t status = multiply(g, &plan->shape, &plan->algorithms[range_of(n_rows)], y, x, w, n_rows);
     if (status) cuda_fail(g->device, "launching a matrix product", cublasLtGetStatusString(status));
 }

@@ -9,26 +9,32 @@
 
 #include "kernels/cuda/device.h"
 
-/* y [rows, n] = x [rows, k] W^T, for W [n, k]. W and x are BF16. */
+/* y [rows, n] = x [rows, k] W^T, for W [n, k]. x is BF16, and so is W unless it is fp8. */
 typedef struct {
     int n, k;
     op_type y_type; /* OP_BF16 or OP_F32 */
     int max_rows;
+    int y_width; /* At least n. */
+    /* W is as fp8.h says. x is quantised into the end of the device's scratch, and y gets cuda_fp8_rows rows. */
+    bool fp8;
 } cuda_gemm_shape;
 
 typedef struct cuda_gemm_plan cuda_gemm_plan;
 
 #define CUDA_GEMM_WORKSPACE_BYTES ((size_t)4 << 20)
+#define CUDA_GEMM_FP8_VERSION 120900 /* The first with block scales. */
 
 cuda_gemm *cuda_gemm_new(cuda_device *d, errmsg *err);
 void cuda_gemm_free(cuda_gemm *gemm); /* Accepts NULL. */
 size_t cuda_gemm_version(void);
 
-/* The device scratch that planning this shape takes. It is more than max_rows rows of y. */
+/* The device scratch that planning this shape takes. It is more than running it takes, with y in the scratch too. */
 size_t cuda_gemm_scratch_bytes(cuda_gemm_shape shape);
 
-/* The plan lasts as long as the device. The first call for a shape overwrites w, which has room for W. */
+/* The plan lasts as long as the device. The first call for a shape overwrites w, which has room for W.
+ * If the library has no algorithm for a shape, whatever its max_rows, the plan is not usable and err says so. */
 const cuda_gemm_plan *cuda_gemm_plan_for(cuda_gemm *gemm, cuda_gemm_shape shape, void *w, errmsg *err);
+bool cuda_gemm_usable(const cuda_gemm_plan *plan);
 
 /* Queues the product of 1 to max_rows rows. x and y are 16-byte aligned. */
 void cuda_gemm_run(cuda_gemm *gemm, const cuda_gemm_plan *plan, void *y, const void *x, const void *w, int n_rows);

@@ -1,36 +1,41 @@
 #include "kernels/cuda/matrix.h"
 
 #include "common/util.h"
+#include "kernels/cuda/fp8.h"
 #include "kernels/cuda/gemm.h"
 #include "kernels/cuda/packed/matrix.h"
 #include "kernels/cuda/rows.h"
 #include "kernels/cuda/staging.h"
 
-/* cuBLASLt has a matrix with no quantised part, and our own kernels have any other. */
+#include <stdio.h>
+
+/* cuBLASLt has the first shape.n rows: all of a matrix with no quantised part, or leading FP8 parts that suit it.
+ * Our own kernels have the rest. */
 typedef struct {
     cuda_gemm_shape shape;
-    bool separate_glu; /* Gate and up go to the scratch, and another kernel joins them. */
-    const cuda_gemm_plan *plan;
-    void *w;
+    bool glu;
+    const cuda_gemm_plan *plan; /* NULL if shape.n is 0. */
+    char *w;
     packed_matrix packed;
 } matrix;
 
-/* ---- Scratch: partial sums, then a separate GLU's gate and up. Planning a product may use all of it. ---- */
+/* ---- Scratch: partial sums, a product on its way to y, and quantised x. Planning may use all of it. ---- */
 
-static void *gate_up_scratch(const cuda_device *d) { return (char *)d->scratch + PACKED_SCRATCH_BYTES; }
+static void *product_scratch(const cuda_device *d) { return (char *)d->scratch + PACKED_SCRATCH_BYTES; }
 static size_t scratch_for(cuda_gemm_shape product) { return PACKED_SCRATCH_BYTES + cuda_gemm_scratch_bytes(product); }
 
 static cuda_gemm_shape product_of(const op_shape *shape, op_matrix_kind kind, int n, int k) {
-    if (kind == OP_MATRIX_VOCAB) return (cuda_gemm_shape){n, k, OP_F32, MAX(shape->max_samples, 1)};
-    return (cuda_gemm_shape){n, k, OP_BF16, shape->max_rows};
+    if (kind == OP_MATRIX_VOCAB) return (cuda_gemm_shape){n, k, OP_F32, MAX(shape->max_samples, 1), n, false};
+    return (cuda_gemm_shape){n, k, OP_BF16, shape->max_rows, n, false};
 }
 
 size_t cuda_matrix_scratch_bytes(const op_shape *shape) {
     const size_t fewest = PACKED_SCRATCH_BYTES + 2 * MIB;
     int widest = MAX(2 * shape->intermediate, MAX(op_attention_width(&shape->attention), op_gdn_width(&shape->gdn)));
-    size_t layers = scratch_for(product_of(shape, OP_MATRIX_PLAIN, widest, shape->hidden));
+    cuda_gemm_shape layer = product_of(shape, OP_MATRIX_PLAIN, widest, shape->hidden);
+    layer.fp8 = true;
     size_t head = scratch_for(product_of(shape, OP_MATRIX_VOCAB, op_aligned(shape->n_vocab), shape->hidden));
-    return MAX(fewest, MAX(layers, head));
+    return MAX(fewest, MAX(scratch_for(layer), head));
 }
 
 /* A matrix that the model's shape does not foretell takes its rows in slices that fit the scratch. */
@@ -58,23 +63,65 @@ static bool is_quantised(const op_matrix_desc *desc) {
 
 static size_t bf16_bytes(const op_matrix_desc *desc) { return sizeof(uint16_t) * desc->n * desc->k; }
 
-uint64_t cuda_matrix_bytes(op_device *dev, const op_matrix_desc *desc) {
-    (void)dev;
+/* The rows of the leading parts that are whole FP8 blocks. Tables are left out, since `embed` reads them. */
+static int library_fp8_rows(const cuda_device *d, const op_matrix_desc *desc) {
+    if (!d->library_fp8 || desc->kind == OP_MATRIX_VOCAB || desc->k % (2 * LAYOUT_FP8_BLOCK)) return 0;
+    int n = 0;
+    for (const op_part *part = desc->parts; part < desc->parts + desc->n_parts; n += part++->n_rows)
+        if (part->layout.kind != LAYOUT_FP8 || part->n_rows % LAYOUT_FP8_BLOCK) return n;
+    return n == desc->n ? n : 0;
+}
+
+/* The parts after the first n rows. */
+static op_matrix_desc parts_after(const op_matrix_desc *desc, int n) {
+    op_matrix_desc rest = {.kind = n ? OP_MATRIX_PLAIN : desc->kind, .n = desc->n - n, .k = desc->k};
+    for (int i = 0; i < desc->n_parts; n -= desc->parts[i++].n_rows)
+        if (n <= 0) rest.parts[rest.n_parts++] = desc->parts[i];
+    return rest;
+}
+
+static size_t packed_at(int n_fp8, int k) { return ROUND_UP(cuda_fp8_weight_bytes(n_fp8, k), 256); }
+
+/* Enough whether or not cuBLASLt turns out to have an algorithm. */
+static size_t weight_bytes(const cuda_device *d, const op_matrix_desc *desc) {
+    if (!is_quantised(desc)) return bf16_bytes(desc);
     packed_matrix unused;
-    return cuda_footprint(is_quantised(desc) ? packed_plan(&unused, desc) : bf16_bytes(desc));
+    int n_fp8 = library_fp8_rows(d, desc);
+    op_matrix_desc rest = parts_after(desc, n_fp8);
+    size_t divided = packed_at(n_fp8, desc->k) + packed_plan(&unused, &rest), whole = packed_plan(&unused, desc);
+    return MAX(divided, whole);
+}
+
+uint64_t cuda_matrix_bytes(op_device *dev, const op_matrix_desc *desc) {
+    return cuda_footprint(weight_bytes(cuda_of(dev), desc));
 }
 
 static bool load_bf16(cuda_device *d, matrix *m, const op_matrix_desc *desc, errmsg *err) {
-    if (!(m->w = cuda_alloc((op_device *)d, bf16_bytes(desc), err)) ||
-        !(m->plan = cuda_gemm_plan_for(d->gemm, m->shape, m->w, err)))
-        return false;
+    if (!(m->plan = cuda_gemm_plan_for(d->gemm, m->shape, m->w, err)) || !cuda_gemm_usable(m->plan)) return false;
     cuda_staging_send(d->staging, m->w, desc);
     return true;
 }
 
-static bool load_packed(cuda_device *d, matrix *m, const op_matrix_desc *desc, errmsg *err) {
-    if (!(m->w = cuda_alloc((op_device *)d, packed_plan(&m->packed, desc), err))) return false;
-    packed_load(d, &m->packed, m->w, desc);
+static void note_own_fp8(cuda_device *d, const cuda_gemm_shape *s) {
+    char shape[32];
+    size_t n = strlen(d->numerics);
+    snprintf(shape, sizeof shape, ", not %dx%d", s->n, s->k);
+    if (!strstr(d->numerics, shape)) snprintf(d->numerics + n, sizeof d->numerics - n, "%s", shape);
+}
+
+static bool load_quantised(cuda_device *d, matrix *m, const op_matrix_desc *desc, errmsg *err) {
+    if (m->shape.fp8 && !(m->plan = cuda_gemm_plan_for(d->gemm, m->shape, m->w, err))) return false;
+    if (m->plan && !cuda_gemm_usable(m->plan)) {
+        note_own_fp8(d, &m->shape);
+        m->plan = NULL;
+        m->shape.n = 0;
+        m->shape.fp8 = false;
+    }
+    if (m->plan) cuda_staging_send_fp8(d->staging, m->w, desc, m->shape.n);
+    op_matrix_desc rest = parts_after(desc, m->shape.n);
+    packed_plan(&m->packed, &rest);
+    if (m->plan) m->packed.width = desc->n;
+    packed_load(d, &m->packed, m->w + packed_at(m->shape.n, desc->k), &rest);
     return true;
 }
 
@@ -82,10 +129,15 @@ op_matrix *cuda_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *e
     cuda_device *d = cuda_of(dev);
     CHECK(d->staging && desc->n % OP_ALIGN == 0 && desc->k % OP_ALIGN == 0);
     matrix *m = cuda_keep(d, sizeof *m);
+    m->glu = desc->kind == OP_MATRIX_GLU;
     m->shape = product_of(&d->shape, desc->kind, desc->n, desc->k);
-    if (!fit_to_scratch(d, &m->shape, err) || !(is_quantised(desc) ? load_packed : load_bf16)(d, m, desc, err))
+    if (is_quantised(desc)) {
+        m->shape.n = library_fp8_rows(d, desc);
+        m->shape.fp8 = m->shape.n > 0;
+    }
+    if (!fit_to_scratch(d, &m->shape, err) || !(m->w = cuda_alloc(dev, weight_bytes(d, desc), err)) ||
+        !(is_quantised(desc) ? load_quantised : load_bf16)(d, m, desc, err))
         return NULL;
-    m->separate_glu = desc->kind == OP_MATRIX_GLU && !m->packed.segments[0].glu;
     if (!d->failed) return (op_matrix *)m;
     *err = d->failure;
     return NULL;
@@ -93,21 +145,26 @@ op_matrix *cuda_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *e
 
 /* ---- Operations ---- */
 
+static void multiply_slice(cuda_device *d, const matrix *m, void *y, const op_act *x, int n_rows) {
+    bool needs_glu = m->glu && !m->packed.segments[0].glu;
+    bool padded = m->shape.fp8 && cuda_fp8_rows(n_rows) > n_rows;
+    void *product = needs_glu || padded ? product_scratch(d) : y;
+    if (m->plan) cuda_gemm_run(d->gemm, m->plan, product, x, m->w, n_rows);
+    if (m->packed.n_segments)
+        packed_matmul(d->stream, &d->packing, (uint16_t *)product + m->shape.n, x, &m->packed, n_rows);
+    if (needs_glu)
+        cuda_glu(d->stream, y, product, m->shape.y_width / 2, n_rows);
+    else if (padded)
+        cuda_copy_rows(d->stream, y, product, m->shape.y_width, n_rows);
+}
+
 void cuda_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
     cuda_device *d = cuda_of(dev);
     const matrix *m = (const matrix *)w;
-    int width = m->separate_glu || m->packed.segments[0].glu ? m->shape.n / 2 : m->shape.n;
-    for (int first = 0; first < n_rows; first += m->shape.max_rows) {
-        int n = MIN(n_rows - first, m->shape.max_rows);
-        const uint16_t *rows = (const uint16_t *)x + (size_t)first * m->shape.k;
-        char *result = (char *)y + op_type_bytes(m->shape.y_type) * first * width;
-        void *product = m->separate_glu ? gate_up_scratch(d) : result;
-        if (m->plan)
-            cuda_gemm_run(d->gemm, m->plan, product, rows, m->w, n);
-        else
-            packed_matmul(d->stream, &d->packing, product, rows, &m->packed, n);
-        if (m->separate_glu) cuda_glu(d->stream, result, product, width, n);
-    }
+    size_t row_bytes = op_type_bytes(m->shape.y_type) * m->shape.y_width / (m->glu ? 2 : 1);
+    for (int first = 0; first < n_rows; first += m->shape.max_rows)
+        multiply_slice(d, m, (char *)y + first * row_bytes, (const uint16_t *)x + (size_t)first * m->shape.k,
+                       MIN(n_rows - first, m->shape.max_rows));
     cuda_ok(d, cudaGetLastError(), "launching matmul");
 }
 

@@ -1,5 +1,6 @@
 #include "kernels/cuda/launch.cuh"
 
+#include "kernels/cuda/fp8.h"
 #include "kernels/cuda/probe.h"
 #include "kernels/sampling.h"
 
@@ -11,15 +12,19 @@ __device__ size_t first_item() { return (size_t)blockIdx.x * THREADS + threadIdx
 __device__ size_t item_stride() { return (size_t)gridDim.x * THREADS; }
 dim3 grid_for(size_t n_items) { return (unsigned)DIV_UP(n_items, THREADS * ITEMS_PER_THREAD); }
 
-/* Two BF16 values of either sign between 2^-15 and 2: spread widely enough that their products round when added. */
-__device__ uint32_t two_values(uint64_t bits) { return ((uint32_t)bits & 0x87ff87ffu) | 0x38003800u; }
+/* Two BF16 values of either sign between 2^-15 and 2: spread widely enough that their products round when added. With
+ * fp8, the same bytes are four e4m3 values, none of them NaN. */
+__device__ uint32_t two_values(uint64_t bits, bool fp8) {
+    return fp8 ? (uint32_t)bits & 0xf7f7f7f7u : ((uint32_t)bits & 0x87ff87ffu) | 0x38003800u;
+}
 
 /* An item is eight values of a row's first half, and the same again, with `flip` applied, in its second half. */
-__global__ void fill(uint4 *to, size_t n_items, int half_items, int period, uint32_t flip) {
+__global__ void fill(uint4 *to, size_t n_items, int half_items, int period, uint32_t flip, bool fp8) {
     for (size_t item = first_item(); item < n_items; item += item_stride()) {
         size_t row = item / half_items, i = item % half_items;
         uint64_t a = sampling_mix(sampling_mix(row % period + flip + 1) + i), b = sampling_mix(a);
-        uint4 v = make_uint4(two_values(a), two_values(a >> 32), two_values(b), two_values(b >> 32));
+        uint4 v =
+            make_uint4(two_values(a, fp8), two_values(a >> 32, fp8), two_values(b, fp8), two_values(b >> 32, fp8));
         to[2 * row * half_items + i] = v;
         to[(2 * row + 1) * half_items + i] = make_uint4(v.x ^ flip, v.y ^ flip, v.z ^ flip, v.w ^ flip);
     }
@@ -32,15 +37,22 @@ __global__ void compare(int *differs, const uint4 *y, size_t n_items, const uint
     }
 }
 
-void launch_fill(cudaStream_t stream, void *to, int n_rows, int k, int period, uint32_t flip) {
+void launch_fill(cudaStream_t stream, void *to, int n_rows, int k, int period, uint32_t flip, bool fp8 = false) {
     size_t n_items = (size_t)n_rows * (k / 16);
-    launch(fill, grid_for(n_items), THREADS, 0, stream, (uint4 *)to, n_items, k / 16, period, flip);
+    launch(fill, grid_for(n_items), THREADS, 0, stream, (uint4 *)to, n_items, k / 16, period, flip, fp8);
 }
 
 } // namespace
 
 void cuda_probe_weights(cudaStream_t stream, void *w, int n_rows, int k) {
     launch_fill(stream, w, n_rows, k, n_rows, 0);
+}
+
+void cuda_probe_fp8_weights(cudaStream_t stream, void *w, int n_rows, int k) {
+    size_t n_codes = (size_t)n_rows * k;
+    launch_fill(stream, w, n_rows, k / 2, n_rows, 0, true);
+    /* Every scale is about 0.046, which is no power of two. */
+    cudaMemsetAsync((char *)w + n_codes, 0x3d, cuda_fp8_weight_bytes(n_rows, k) - n_codes, stream);
 }
 
 void cuda_probe_inputs(cudaStream_t stream, void *x, int n_rows, int k) {

@@ -18,6 +18,9 @@ enum { CUDA_PROBE_ROWS = 7 }; /* Shares no factor with any tile's size. */
 void cuda_probe_weights(cudaStream_t stream, void *w, int n_rows, int k);
 void cuda_probe_inputs(cudaStream_t stream, void *x, int n_rows, int k);
 
+/* The same for weights in the form of fp8.h. Inputs keep their symmetry when they are quantised. */
+void cuda_probe_fp8_weights(cudaStream_t stream, void *w, int n_rows, int k);
+
 /* Sets *differs to 1 unless y is `expected` over and over, and leaves it otherwise. Sizes are multiples of 16. */
 void cuda_probe_compare(cudaStream_t stream, int *differs, const void *y, size_t y_bytes, const void *expected,
                         size_t expected_bytes);

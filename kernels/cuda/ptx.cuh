@@ -61,13 +61,6 @@ template <int Pending> static __device__ __forceinline__ void ptx_cp_async_wait(
     asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
 }
 
-/* Two products, rounded to nearest even. Subnormals are kept. sm_80 has only the multiply-add, so this adds -0. */
-static __device__ __forceinline__ uint32_t ptx_bf16_multiply(uint32_t a, uint32_t b) {
-    uint32_t product;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
-    return product;
-}
-
 /* Several operations at once. They are here so that the emulator can make one instruction, or one meeting of the whole
  * warp, out of each. */
 

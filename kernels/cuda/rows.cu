@@ -21,8 +21,9 @@ __global__ void embed(int width, float *residual, const bf16 *table, const uint3
     if (i < width) store8(residual + row * width + i, load8(table + (size_t)tokens[row] * width + i));
 }
 
+/* With no samples, each row is its own source. */
 __global__ void gather(int width, bf16 *y, const bf16 *x, const op_sample *samples) {
-    int from = samples[blockIdx.x].row, i = map_column();
+    int from = samples ? samples[blockIdx.x].row : blockIdx.x, i = map_column();
     if (i >= width) return;
     uint4 values = make_uint4(0, 0, 0, 0);
     if (from != OP_NONE) values = *reinterpret_cast<const uint4 *>(x + (size_t)from * width + i);
@@ -109,6 +110,10 @@ void cuda_embed(cudaStream_t stream, float *residual, const void *table, int hid
 
 void cuda_gather(cudaStream_t stream, op_act *y, const op_act *x, int hidden, const op_batch *batch) {
     launch_map(gather, stream, batch->n_samples, hidden, (bf16 *)y, (const bf16 *)x, batch->samples);
+}
+
+void cuda_copy_rows(cudaStream_t stream, op_act *y, const op_act *x, int width, int n_rows) {
+    launch_map(gather, stream, n_rows, width, (bf16 *)y, (const bf16 *)x, (const op_sample *)nullptr);
 }
 
 void cuda_glu(cudaStream_t stream, op_act *y, const op_act *gate_up, int width, int n_rows) {

@@ -21,6 +21,8 @@ void cuda_draft_stem(cudaStream_t stream, const op_shape *shape, op_act *y, floa
                      const op_act *hidden, const float *hidden_norm, int n_rows);
 void cuda_gather(cudaStream_t stream, op_act *y, const op_act *x, int hidden, const op_batch *batch);
 
+void cuda_copy_rows(cudaStream_t stream, op_act *y, const op_act *x, int width, int n_rows);
+
 /* y = silu(gate) * up.   gate_up: [n_rows, 2 * width]   y: [n_rows, width] */
 void cuda_glu(cudaStream_t stream, op_act *y, const op_act *gate_up, int width, int n_rows);
 

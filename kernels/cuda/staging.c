@@ -3,6 +3,7 @@
 #include "common/half.h"
 #include "common/mem.h"
 #include "common/util.h"
+#include "kernels/cuda/fp8.h"
 #include "kernels/host.h"
 
 #include <pthread.h>
@@ -115,4 +116,45 @@ void cuda_staging_send(cuda_staging *s, void *to, const op_matrix_desc *desc) {
         size_t n = MIN(most, n_values - v.first);
         cuda_staging_carry(s, (uint16_t *)to + v.first, n * sizeof(uint16_t), n, convert_values, &v);
     }
+}
+
+/* ---- FP8 for cuBLASLt. An item is a run of rows for the codes, and a row of blocks for the scales. ---- */
+
+/* Unpacks rows that lie in one part. */
+static void unpack_rows(const op_matrix_desc *desc, size_t first, int n_rows, const layout_rows *out) {
+    const op_part *part = desc->parts;
+    for (; first >= (size_t)part->n_rows; part++) first -= part->n_rows;
+    part->unpack(part, (layout_span){(int)first, n_rows, 0, desc->k}, out);
+}
+
+static void unpack_codes(const void *context, void *buffer, size_t first, size_t end) {
+    const values *v = context;
+    layout_rows rows = layout_rows_new(LAYOUT_RUN, v->desc->k);
+    for (size_t row = first * LAYOUT_RUN; row < end * LAYOUT_RUN; row += LAYOUT_RUN) {
+        rows.codes = (uint8_t *)buffer + row * v->desc->k;
+        unpack_rows(v->desc, v->first / v->desc->k + row, LAYOUT_RUN, &rows);
+    }
+    layout_rows_free(&rows);
+}
+
+static void unpack_scales(const void *context, void *buffer, size_t first, size_t end) {
+    const op_matrix_desc *desc = context;
+    size_t stride = cuda_fp8_scale_stride(desc->k), n = desc->k / LAYOUT_FP8_BLOCK;
+    layout_rows row = layout_rows_new(1, desc->k);
+    for (size_t block = first; block < end; block++) {
+        unpack_rows(desc, block * LAYOUT_FP8_BLOCK, 1, &row);
+        for (size_t i = 0; i < stride; i++) ((float *)buffer)[block * stride + i] = i < n ? row.scales[i] : 0;
+    }
+    layout_rows_free(&row);
+}
+
+void cuda_staging_send_fp8(cuda_staging *s, void *to, const op_matrix_desc *desc, int n) {
+    size_t n_codes = (size_t)n * desc->k, run = (size_t)LAYOUT_RUN * desc->k, most = CUDA_STAGING_BYTES / run * run;
+    CHECK(most);
+    for (values v = {desc, 0}; v.first < n_codes; v.first += most) {
+        size_t n_bytes = MIN(most, n_codes - v.first);
+        cuda_staging_carry(s, (char *)to + v.first, n_bytes, n_bytes / run, unpack_codes, &v);
+    }
+    cuda_staging_carry(s, (char *)to + n_codes, cuda_fp8_weight_bytes(n, desc->k) - n_codes, n / LAYOUT_FP8_BLOCK,
+                       unpack_scales, desc);
 }

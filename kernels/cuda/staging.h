@@ -18,5 +18,8 @@ void cuda_staging_carry(cuda_staging *staging, void *to, size_t n_bytes, size_t 
 
 void cuda_staging_bf16(uint16_t *to, op_type type, const void *from, size_t n); /* `from` has any alignment. */
 
+/* Queues the copies of a matrix's leading FP8 parts, n rows in all, in the form of fp8.h. */
+void cuda_staging_send_fp8(cuda_staging *staging, void *to, const op_matrix_desc *desc, int n);
+
 /* Queues the copies of a plain matrix, as BF16 [desc->n, desc->k]. The parts have been read when this returns. */
 void cuda_staging_send(cuda_staging *staging, void *to, const op_matrix_desc *desc);

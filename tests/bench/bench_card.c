@@ -2,6 +2,7 @@
  * tests/gpu/torch_baseline.py reads the table by its names. */
 #include "common/half.h"
 #include "common/mem.h"
+#include "common/random_part.h"
 #include "common/util.h"
 #include "kernels/ops.h"
 
@@ -127,6 +128,24 @@ static void time_matrix(bench *b, const char *name, op_matrix_kind kind, int n, 
     }
 }
 
+/* The bytes are those that the card holds. On sm_90, parts that are not whole blocks keep FP8 from cuBLASLt. */
+static void time_quantised(bench *b, const char *label, weight_layout layout, bool whole_blocks) {
+    const int counts[] = {1, 8, 16, MAX_SEQS, MAX_ROWS}, gate_up = 2 * INTERMEDIATE - (whole_blocks ? 0 : 64);
+    op_part half = random_part(layout, gate_up / 2, 1), down = random_part(layout, HIDDEN - (whole_blocks ? 0 : 32), 2);
+    const op_matrix_desc descs[] = {{OP_MATRIX_GLU, gate_up, HIDDEN, 2, {half, half}},
+                                    {OP_MATRIX_PLAIN, down.n_rows, INTERMEDIATE, 1, {down}}};
+    for (const op_matrix_desc *desc = descs; desc < descs + COUNT_OF(descs); desc++) {
+        char name[64];
+        snprintf(name, sizeof name, "%s/%s", label, desc == descs ? "gate_up" : "down");
+        for (int i = 0; i < N_LAYERS; i++) require(b->matrices[i] = b->ops->matrix_new(b->dev, desc, &err));
+        for (size_t i = 0; i < COUNT_OF(counts); i++) {
+            b->batch.n_rows = counts[i];
+            measure(b, queue_matmul, name, counts[i], (double)b->ops->matrix_bytes(b->dev, desc),
+                    2.0 * desc->n * desc->k * counts[i]);
+        }
+    }
+}
+
 /* Sequences of n_rows rows that end at `length`, each with pages of its own. */
 static void set_sequences(bench *b, int n_seqs, int n_rows, int length) {
     int state_pages = DIV_UP(N_LAYERS * op_state_layer_bytes(&b->shape.gdn), b->shape.page_bytes);
@@ -226,6 +245,10 @@ int main(void) {
     time_matrix(&b, "matmul/gate_up", OP_MATRIX_GLU, 2 * INTERMEDIATE, HIDDEN);
     time_matrix(&b, "matmul/down", OP_MATRIX_PLAIN, HIDDEN, INTERMEDIATE);
     time_matrix(&b, "matmul/head", OP_MATRIX_VOCAB, VOCAB, HIDDEN);
+    for (layout_kind kind = LAYOUT_INT8; kind < LAYOUT_KINDS; kind++)
+        time_quantised(&b, layout_name(kind), layout_of(kind), true);
+    time_quantised(&b, "int4_g128", (weight_layout){LAYOUT_INT4, 128, OP_F16}, true);
+    time_quantised(&b, "fp8_own", layout_of(LAYOUT_FP8), false);
     time_attention(&b, "attention/decode_1k", 1, 1, 1024);
     time_attention(&b, "attention/decode_8k", 8, 1, 8192);
     time_attention(&b, "attention/decode_128k", 1, 1, LONG_CONTEXT);
@@ -246,6 +269,7 @@ int main(void) {
                 (op_sample){.temperature = 1, .top_k = 20, .top_p = 0.95f, .n_logprobs = OP_NONE});
     time_sample(&b, "sample/top_p", (op_sample){.temperature = 1, .top_p = 0.95f, .n_logprobs = OP_NONE});
     time_sample(&b, "sample/logprobs", (op_sample){.temperature = 1, .top_p = 1, .n_logprobs = OP_MAX_LOGPROBS});
+    printf("%s\n", b.ops->numerics(b.dev));
     b.ops->close(b.dev);
     free(b.random);
     return 0;

@@ -27,5 +27,6 @@ endfunction()
 
 cuda_test(device)
 cuda_test(heads)
+cuda_test(layouts)
 cuda_test(ops)
 cuda_test(sample)

@@ -77,6 +77,5 @@ int main(int argc, char **argv) {
                                         GGUF("tiny-gguf-qwen3", "model.gguf"),
                                         GGUF("tiny-gguf-llama", "model-00001-of-00002.gguf")};
     if (harness_on_reference()) return cmocka_run_group_tests(packed, NULL, NULL);
-    return cmocka_run_group_tests(tiny, NULL, NULL) +
-           (harness_on_cpu() ? cmocka_run_group_tests(packed, NULL, NULL) : 0);
+    return cmocka_run_group_tests(tiny, NULL, NULL) + cmocka_run_group_tests(packed, NULL, NULL);
 }

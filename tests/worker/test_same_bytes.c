@@ -206,7 +206,6 @@ static int run_matrix(void) {
 int main(int argc, char **argv) {
     harness_choose_device(argc, argv);
     int n_failed = 0;
-    for (subject = models; subject < models + COUNT_OF(models); subject++)
-        if (harness_on_cpu() || !subject->brief) n_failed += run_matrix();
+    for (subject = models; subject < models + COUNT_OF(models); subject++) n_failed += run_matrix();
     return n_failed;
 }

@@ -124,6 +124,7 @@ void packed_load(cuda_device *d, packed_matrix *w, void *memory, const op_matrix
     char *next = memory;
     for (packed_segment *s = w->segments; s < w->segments + w->n_segments; s++) {
         s->strips = next;
+        cuda_ok(d, cudaMemsetAsync(next, 0, s->n_strips * strip_bytes(w, s), d->stream), "packing weights");
         next += s->n_strips * strip_bytes(w, s);
     }
     for (int i = 0; i < desc->n_parts; i++) load_part(d, w, &desc->parts[i], i);

@@ -8,5 +8,5 @@
  * parts differ in layout is planned as a plain one: w->width tells. */
 size_t packed_plan(packed_matrix *w, const op_matrix_desc *desc);
 
-/* Queues the filling of that many zeroed bytes. The parts have been read when this returns. */
+/* Queues the filling of that many bytes. The parts have been read when this returns. */
 void packed_load(cuda_device *d, packed_matrix *w, void *memory, const op_matrix_desc *desc);

@@ -95,7 +95,7 @@ __device__ float get_weight(const packed_format &f, const char *tile, int row, i
     case LAYOUT_INT4: return scale * (code - 8);
     case LAYOUT_INT4_ZERO: return scale * (code - entry[f.offsets_at]);
     case LAYOUT_INT6_K: return scale * (code - 32);
-    case LAYOUT_FP8: return scale * bf16_low(from_e4m3(code << 8));
+    case LAYOUT_FP8: return scale * bf16_low(widen_odd_bytes(code << 8));
     default: return scale * (int8_t)look_up_nl4(code);
     }
 }

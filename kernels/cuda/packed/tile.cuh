@@ -10,6 +10,7 @@
 
 #include "kernels/cuda/launch.cuh"
 
+#include "kernels/cuda/e4m3.cuh"
 #include "kernels/cuda/packed/kernels.h"
 #include "kernels/cuda/ptx.cuh"
 
@@ -67,11 +68,6 @@ PACKED_INLINE uint32_t bf16_add(uint32_t a, uint32_t b) { return ptx_bf16_fma(a,
 /* Bytes 0 and 2 as signed integers: 128 plus the low seven bits, less 128 or, with the top bit, 256. */
 PACKED_INLINE uint32_t from_int8(uint32_t word) {
     return bf16_add(ptx_and_or(word, 0x7f * BOTH, BF16_128), ptx_and_or(word, 0x80 * BOTH, BF16_128 | BF16_SIGN));
-}
-
-/* Bytes 1 and 3 as e4m3. Their fields, moved to BF16's places, give 2^-120 times the value, subnormals included. */
-PACKED_INLINE uint32_t from_e4m3(uint32_t word) {
-    return ptx_bf16_fma(ptx_and_or(word, BF16_SIGN, word >> 4 & 0x07f0 * BOTH), 0x7b80 * BOTH, BF16_SIGN);
 }
 
 /* layout_nl4 of the low four nibbles, as four bytes. */
@@ -144,7 +140,7 @@ template <layout_kind Kind, int Bits, int Group> struct half_tile {
         } else if constexpr (Kind == LAYOUT_INT8) {
             return from_int8(low[p / 2] >> p % 2 * 8);
         } else if constexpr (Kind == LAYOUT_FP8) {
-            return from_e4m3(low[p / 2] << (1 - p % 2) * 8);
+            return widen_odd_bytes(low[p / 2] << (1 - p % 2) * 8);
         } else if constexpr (is_nl4(Kind)) {
             return from_int8(look_up_nl4(low[p / 4] >> p % 4 / 2 * 16) >> p % 2 * 8);
         } else {

@@ -1,22 +1,26 @@
 #include <cublasLt.h>
 
+#include "common/half.h"
+#include "common/util.h"
 #include "tests/cuda/emulator/runtime.h"
 
 #include <cuda_bf16.h>
 
 #include <algorithm>
+#include <vector>
 
 struct cublasLtContext {};
 
 struct cublasLtMatmulDesc {
-    int32_t transpose_a = CUBLAS_OP_N;
+    int32_t transpose_a = CUBLAS_OP_N, a_mode = 0, b_mode = 0;
+    const float *a_scales = nullptr, *b_scales = nullptr;
 };
 
 struct cublasLtMatrixLayout {
     cudaDataType type;
     size_t rows, cols, ld;
 
-    size_t bytes() const { return ((cols - 1) * ld + rows) * (type == CUDA_R_32F ? 4 : 2); }
+    size_t bytes() const { return ((cols - 1) * ld + rows) * (type == CUDA_R_32F ? 4 : type == CUDA_R_16BF ? 2 : 1); }
 };
 
 struct cublasLtMatmulPreference {
@@ -32,7 +36,7 @@ namespace {
 enum algorithm {
     FEW_COLUMNS, /* Up to 8 columns, and adds backwards. */
     EVEN_ONLY,   /* Takes only an even number of columns. */
-    UNSTEADY,    /* Adds backwards when the number of columns is odd. */
+    UNSTEADY,    /* Adds backwards when the number of columns is odd; with block scales, of fours. */
     STEADY,
     N_ALGORITHMS
 };
@@ -94,9 +98,64 @@ void multiply(T *d, const uint16_t *a, const uint16_t *b, cublasLtMatrixLayout a
     }
 }
 
+/* ---- Block scales, as the library's manual lays them out. A is [k, m] and B is [k, n]. With L = ceil(k / 128), A's
+ * scales are K-major, L rounded up to a multiple of 4 by ceil(m / 128), and B's are N-major, n by L. ---- */
+
+constexpr size_t BLOCK = 128;
+
+size_t n_blocks(size_t n) { return DIV_UP(n, BLOCK); }
+size_t a_scale_stride(size_t k) { return ROUND_UP(n_blocks(k), 4); }
+
+bool takes_operands(const cublasLtMatmulDesc &desc, const cublasLtMatrixLayout &a, const cublasLtMatrixLayout &b) {
+    if (a.type != b.type) return false;
+    if (a.type == CUDA_R_16BF) return !desc.a_mode && !desc.b_mode;
+    return a.type == CUDA_R_8F_E4M3 && emu_architecture == 90 && a.ld % 16 == 0 && b.ld % 16 == 0 && a.cols % 4 == 0 &&
+           b.cols % 4 == 0 && desc.a_mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F &&
+           desc.b_mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F && desc.a_scales && desc.b_scales;
+}
+
+bool holds_scales(const cublasLtMatmulDesc &desc, size_t m, size_t n, size_t k) {
+    return !desc.a_mode || (holds(desc.a_scales, sizeof(float) * a_scale_stride(k) * n_blocks(m), 16) &&
+                            holds(desc.b_scales, sizeof(float) * n * n_blocks(k), 16));
+}
+
+/* BF16 holds every e4m3 value. Columns are padded to whole blocks. */
+std::vector<uint16_t> widen(const void *codes, cublasLtMatrixLayout layout) {
+    uint16_t values[256];
+    for (int code = 0; code < 256; code++) {
+        int exponent = code >> 3 & 15, fraction = code & 7;
+        float size = (code & 127) == 127 ? NAN : ldexpf(exponent ? 8 + fraction : 2 * fraction, exponent - 10);
+        values[code] = bf16_from_f32(code & 128 ? -size : size);
+    }
+    size_t stride = ROUND_UP(layout.rows, BLOCK);
+    std::vector<uint16_t> wide(stride * layout.cols);
+    for (size_t col = 0; col < layout.cols; col++)
+        for (size_t i = 0; i < layout.rows; i++)
+            wide[col * stride + i] = values[((const uint8_t *)codes)[col * layout.ld + i]];
+    return wide;
+}
+
+template <typename T>
+void multiply_scaled(T *d, const void *a_codes, const void *b_codes, const cublasLtMatmulDesc &desc,
+                     cublasLtMatrixLayout a_layout, cublasLtMatrixLayout b_layout, size_t d_ld, bool backwards) {
+    std::vector<uint16_t> a = widen(a_codes, a_layout), b = widen(b_codes, b_layout);
+    size_t k = a_layout.rows, m = a_layout.cols, n = b_layout.cols, blocks = n_blocks(k);
+    for (size_t col = 0; col < n; col++)
+        for (size_t i = 0; i < m; i++) {
+            float sum = 0;
+            for (size_t done = 0; done < blocks; done++) {
+                size_t l = backwards ? blocks - 1 - done : done;
+                float scale = desc.a_scales[i / BLOCK * a_scale_stride(k) + l] * desc.b_scales[l * n + col];
+                sum = fmaf(scale, dot(&a[(i * blocks + l) * BLOCK], &b[(col * blocks + l) * BLOCK], BLOCK, backwards),
+                           sum);
+            }
+            store(d + col * d_ld + i, sum);
+        }
+}
+
 } // namespace
 
-size_t cublasLtGetVersion() { return 0; }
+size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
 
 const char *cublasLtGetStatusString(cublasStatus_t status) {
     switch (status) {
@@ -119,9 +178,15 @@ cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *desc, cublasComput
     return scale == CUDA_R_32F ? create(desc) : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t desc, cublasLtMatmulDescAttributes_t,
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t desc, cublasLtMatmulDescAttributes_t attribute,
                                               const void *value, size_t n_bytes) {
-    return set(desc->transpose_a, value, n_bytes);
+    switch (attribute) {
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return set(desc->a_scales, value, n_bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return set(desc->b_scales, value, n_bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_MODE: return set(desc->a_mode, value, n_bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_MODE: return set(desc->b_mode, value, n_bytes);
+    default: return set(desc->transpose_a, value, n_bytes);
+    }
 }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, cudaDataType type, uint64_t rows,
@@ -146,7 +211,7 @@ cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t, cublasLtMatmulDesc_t de
         if (!layout->rows || !layout->cols || layout->ld < layout->rows) return CUBLAS_STATUS_INVALID_VALUE;
         if (layout->rows % 16 || layout->ld % 8) return CUBLAS_STATUS_NOT_SUPPORTED;
     }
-    if (desc->transpose_a != CUBLAS_OP_T || a->type != CUDA_R_16BF || b->type != CUDA_R_16BF || c->type != d->type)
+    if (desc->transpose_a != CUBLAS_OP_T || !takes_operands(*desc, *a, *b) || c->type != d->type)
         return CUBLAS_STATUS_NOT_SUPPORTED;
     if (a->rows != b->rows || d->rows != a->cols || d->cols != b->cols || c->rows != d->rows || c->cols != d->cols)
         return CUBLAS_STATUS_INVALID_VALUE;
@@ -185,16 +250,21 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     if (status != CUBLAS_STATUS_SUCCESS) return status;
     if (!holds(a, a_layout->bytes(), 256) || !holds(b, b_layout->bytes(), algo->data[1]) ||
         !holds(c, c_layout->bytes(), algo->data[2]) || !holds(d, d_layout->bytes(), algo->data[3]) ||
+        !holds_scales(*desc, a_layout->cols, b_layout->cols, a_layout->rows) ||
         !holds(workspace, workspace_bytes, 256) || workspace_bytes < needs.workspaceSize)
         return CUBLAS_STATUS_INVALID_VALUE;
 
-    bool backwards = algo->data[0] == FEW_COLUMNS || (algo->data[0] == UNSTEADY && b_layout->cols % 2);
-    auto work = [=, al = *a_layout, bl = *b_layout, dl = *d_layout] {
+    bool backwards =
+        algo->data[0] == FEW_COLUMNS || (algo->data[0] == UNSTEADY && b_layout->cols / (desc->b_mode ? 4 : 1) % 2);
+    auto work = [=, operation = *desc, al = *a_layout, bl = *b_layout, dl = *d_layout] {
         memset(workspace, emu::POISON, WORKSPACE_BYTES);
-        if (dl.type == CUDA_R_32F)
-            multiply((float *)d, (const uint16_t *)a, (const uint16_t *)b, al, bl, dl.ld, backwards);
-        else
-            multiply((uint16_t *)d, (const uint16_t *)a, (const uint16_t *)b, al, bl, dl.ld, backwards);
+        auto into = [&](auto *out) {
+            if (operation.a_mode)
+                multiply_scaled(out, a, b, operation, al, bl, dl.ld, backwards);
+            else
+                multiply(out, (const uint16_t *)a, (const uint16_t *)b, al, bl, dl.ld, backwards);
+        };
+        dl.type == CUDA_R_32F ? into((float *)d) : into((uint16_t *)d);
     };
     return emu::enqueue(stream, work) == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
 }

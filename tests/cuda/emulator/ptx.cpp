@@ -2,8 +2,6 @@
 
 #include "common/util.h"
 
-#include <cuda_bf16.h>
-
 #include <vector>
 
 namespace {
@@ -112,13 +110,6 @@ void ptx_cp_async(void *to, const void *from, bool read) {
     copy_queue &queue = queues[emu::thread];
     queue.copies.push_back({to, read ? from : nullptr, queue.n_groups});
     emu::on_thread_exit = check_copies_landed;
-}
-
-uint32_t ptx_bf16_fma(uint32_t a, uint32_t b, uint32_t c) {
-    /* Doubles, since a host may be slow at subnormal floats. */
-    auto fma = [=](int i) { return (float)((double)half_of(a, i) * half_of(b, i) + half_of(c, i)); };
-    __nv_bfloat162_raw pair = __floats2bfloat162_rn(fma(0), fma(1));
-    return pair.x | (uint32_t)pair.y << 16;
 }
 
 uint64_t ptx_clock_ns() { return clock_ns(); }

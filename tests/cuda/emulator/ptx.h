@@ -20,13 +20,6 @@ void land_copies(size_t n_pending_groups);
 
 template <int Pending> inline void ptx_cp_async_wait() { emu::land_copies(Pending); }
 
-inline uint32_t ptx_bf16_multiply(uint32_t a, uint32_t b) {
-    /* Doubles, since a host may be slow at subnormal floats. The products are exact in them. */
-    auto half = [](uint32_t word, int i) { return (double)__uint_as_float(word >> 16 * i << 16); };
-    __nv_bfloat162_raw pair = __floats2bfloat162_rn(half(a, 0) * half(b, 0), half(a, 1) * half(b, 1));
-    return pair.x | (uint32_t)pair.y << 16;
-}
-
 inline float4 operator+(float4 a, float4 b) { return {.all = a.all + b.all}; }
 inline float4 operator*(float a, float4 b) { return {.all = a * b.all}; }
 
@@ -46,5 +39,12 @@ uint64_t ptx_clock_ns();
 
 inline float ptx_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
-uint32_t ptx_bf16_fma(uint32_t a, uint32_t b, uint32_t c);
+inline uint32_t ptx_bf16_fma(uint32_t a, uint32_t b, uint32_t c) {
+    /* Doubles, since a host may be slow at subnormal floats. The products are exact in them. */
+    auto half = [](uint32_t word, int i) { return (double)__uint_as_float(word >> 16 * i << 16); };
+    __nv_bfloat162_raw pair =
+        __floats2bfloat162_rn(half(a, 0) * half(b, 0) + half(c, 0), half(a, 1) * half(b, 1) + half(c, 1));
+    return pair.x | (uint32_t)pair.y << 16;
+}
+
 inline uint32_t ptx_and_or(uint32_t a, uint32_t b, uint32_t c) { return (a & b) | c; }

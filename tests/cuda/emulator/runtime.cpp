@@ -84,6 +84,7 @@ bool within(dim3 size, dim3 most) {
 
 } // namespace
 
+int emu_architecture = 90;
 size_t emu::max_shared_bytes = 99 * KIB;
 
 bool emu::on_device(const void *memory, size_t n_bytes) {
@@ -165,7 +166,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr, int device) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
-    *properties = {"emulator", 8, 0, 4};
+    *properties = {"emulator", emu_architecture / 10, emu_architecture % 10, 4};
     return cudaSetDevice(device);
 }
 

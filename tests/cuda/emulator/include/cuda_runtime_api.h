@@ -47,6 +47,8 @@ cudaError_t cudaGetDevice(int *device);
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device);
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device);
 
+extern int emu_architecture; /* For tests: 90 at first. Only 90 has block-scaled FP8. */
+
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 cudaError_t cudaMalloc(void **memory, size_t n_bytes);
 cudaError_t cudaMallocHost(void **memory, size_t n_bytes);

@@ -1,0 +1,208 @@
+/* Quantised matrices beyond the conformance check: unrounded weights, sizes, long loads, and who multiplies FP8. */
+#include "tests/test.h"
+
+#include "common/mem.h"
+#include "common/random_part.h"
+#include "common/util.h"
+#include "kernels/ops.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#if EMULATED
+#include <cublasLt.h>
+#endif
+
+enum { MAX_ROWS = EMULATED ? 130 : 2048 };
+
+static const op_shape SHAPE = {.hidden = EMULATED ? 256 : 5120,
+                               .intermediate = EMULATED ? 16 : 17408,
+                               .n_vocab = 64,
+                               .eps = 1e-6f,
+                               .attention = {.n_heads = 1, .n_kv_heads = 1, .head_dim = 64, .rope_dim = 64},
+                               .page_bytes = 8192,
+                               .max_rows = MAX_ROWS,
+                               .max_seqs = 8,
+                               .max_samples = MAX_ROWS,
+                               .max_positions = 64};
+
+static const op_backend *cuda;
+static op_device *dev;
+static errmsg err;
+static uint64_t rng;
+
+#define SUCCEEDS(call)                                                                                                 \
+    if (!(call)) fail_msg("%s", err.text)
+
+static int open_device(void **state __attribute__((unused))) {
+    op_info info;
+    SUCCEEDS((dev = cuda->open(&(op_options){0}, &info, &err)) && cuda->prepare(dev, &SHAPE, &err));
+    return 0;
+}
+
+static int close_device(void **state __attribute__((unused))) {
+    cuda->close(dev);
+    return 0;
+}
+
+static void *allocate(size_t n_bytes) {
+    void *memory;
+    SUCCEEDS(memory = cuda->alloc(dev, n_bytes, &err));
+    return memory;
+}
+
+static void *fetch(const void *device, size_t n_bytes) {
+    void *host = mem_zalloc(n_bytes, 1);
+    cuda->download(dev, host, device, n_bytes);
+    SUCCEEDS(cuda->wait(dev, &err));
+    return host;
+}
+
+/* Rows that BF16 holds, and block-scaled e4m3 too. */
+static uint16_t *exact_rows(size_t n) {
+    uint16_t *x = mem_zalloc(n, sizeof *x);
+    for (size_t i = 0; i < n; i++)
+        x[i] = bf16_from_f32(layout_e4m3(e4m3_from_f32(E4M3_MAX * (i % 128 ? rng_signed(&rng) : 1))) / 512);
+    return x;
+}
+
+/* A few outputs of each row, against doubles. The tolerance is relative to the root of the products' squares. */
+static void assert_close(const op_part *part, int k, const uint16_t *x, op_type type, const void *y, size_t n_rows,
+                         double tolerance) {
+    float *w = mem_zalloc(k, sizeof *w);
+    for (size_t trial = 0; trial < 2 * n_rows + 256; trial++) {
+        size_t r = trial % n_rows, output = rng_below(&rng, part->n_rows);
+        op_part_read(part, (layout_span){(int)output, 1, 0, k}, w);
+        double want = 0, squares = 0, got = op_load(type, y, r * part->n_rows + output);
+        for (int i = 0; i < k; i++) {
+            double product = (double)w[i] * bf16_to_f32(x[r * k + i]);
+            want += product;
+            squares += product * product;
+        }
+        if (!(fabs(got - want) <= tolerance * sqrt(squares)))
+            fail_msg("%s, row %zu, output %zu: %g for %g", layout_name(part->layout.kind), r, output, got, want);
+    }
+    free(w);
+}
+
+/* Checks the values of n_rows rows, then that the last of them have the same bits in smaller batches. */
+static void assert_multiplies(op_matrix_kind kind, weight_layout layout, int n, int k, int n_rows, double tolerance) {
+    op_matrix_desc desc = {kind, n, k, 1, {random_part(layout, n, (uint32_t)rng_next(&rng))}};
+    op_type type = kind == OP_MATRIX_VOCAB ? OP_F32 : OP_BF16;
+    size_t row_bytes = n * op_type_bytes(type), n_values = (size_t)n_rows * k;
+    op_matrix *m;
+    SUCCEEDS(m = cuda->matrix_new(dev, &desc, &err));
+    uint16_t *values = exact_rows(n_values), *x = allocate(n_values * sizeof *x);
+    char *y = allocate(n_rows * row_bytes);
+    cuda->upload(dev, x, values, n_values * sizeof *x);
+    cuda->matmul(dev, y, x, m, n_rows);
+    char *all = fetch(y, n_rows * row_bytes);
+    assert_close(desc.parts, k, values, type, all, n_rows, tolerance);
+    for (int count = 1; count < n_rows; count = 3 * count + 4) {
+        size_t first = n_rows - count;
+        cuda->matmul(dev, y, x + first * k, m, count);
+        char *some = fetch(y, count * row_bytes);
+        assert_memory_equal(some, all + first * row_bytes, count * row_bytes);
+        free(some);
+    }
+    free(all);
+    free(values);
+}
+
+/* Weights rounded to BF16 would be out by about 1e-3. Eight steps along k make two splits. */
+TEST(no_weight_is_rounded) {
+    for (layout_kind kind = LAYOUT_INT8; kind < LAYOUT_KINDS; kind++)
+        assert_multiplies(OP_MATRIX_VOCAB, layout_of(kind), 32, 1024, 9, 5e-5);
+}
+
+/* Enough strips for several blocks of every kernel, and enough rows for several wide ones. */
+TEST(many_blocks_give_the_same_bits) {
+    assert_multiplies(OP_MATRIX_VOCAB, (weight_layout){LAYOUT_INT4, 128, OP_F16}, 304, 1152, 130, 5e-5);
+}
+
+TEST(weights_take_about_their_file_size) {
+    enum { N = 8192, K = 8192 };
+    static const double file_bits[LAYOUT_KINDS] = {
+        [LAYOUT_INT8] = 8.5,   [LAYOUT_INT4] = 4.5,      [LAYOUT_INT4_ZERO] = 4.156,
+        [LAYOUT_NL4] = 4.5,    [LAYOUT_FP8] = 8,         [LAYOUT_INT4_K] = 4.5,
+        [LAYOUT_INT5_K] = 5.5, [LAYOUT_INT6_K] = 6.5625, [LAYOUT_NL4_K] = 4.25,
+    };
+    for (layout_kind kind = LAYOUT_INT8; kind < LAYOUT_KINDS; kind++) {
+        op_matrix_desc desc = {OP_MATRIX_PLAIN, N, K, 1, {random_part(layout_of(kind), N, 0)}};
+        double ratio = 8.0 * (double)cuda->matrix_bytes(dev, &desc) / N / K / file_bits[kind];
+        if (ratio < 1 || ratio > 1.06) fail_msg("%s takes %g times its file", layout_name(kind), ratio);
+    }
+}
+
+TEST(a_table_that_loads_in_several_batches_is_exact) {
+    enum { N = 3000, K = 4096, N_TOKENS = N / 61 + 1 };
+    op_matrix_desc desc = {OP_MATRIX_VOCAB, op_aligned(N), K, 1, {random_part(layout_of(LAYOUT_INT8), N, 1)}};
+    op_matrix *m;
+    SUCCEEDS(m = cuda->matrix_new(dev, &desc, &err));
+    uint32_t tokens[N_TOKENS];
+    for (int i = 0; i < N_TOKENS; i++) tokens[i] = N - 1 - 61 * i;
+    op_batch batch = {.n_rows = N_TOKENS, .tokens = allocate(sizeof tokens)};
+    float want[K], *rows = allocate(N_TOKENS * sizeof want);
+    cuda->upload(dev, (void *)batch.tokens, tokens, sizeof tokens);
+    cuda->embed(dev, rows, m, &batch);
+    float *got = fetch(rows, N_TOKENS * sizeof want);
+    for (size_t i = 0; i < N_TOKENS; i++) {
+        op_part_read(desc.parts, (layout_span){(int)tokens[i], 1, 0, K}, want);
+        assert_memory_equal(got + i * K, want, sizeof want);
+    }
+    free(got);
+}
+
+#if EMULATED
+static void assert_numerics_end(const char *end) {
+    const char *numerics = cuda->numerics(dev);
+    assert_string_equal(numerics + strlen(numerics) - strlen(end), end);
+}
+
+TEST(hopper_gives_fp8_to_the_library_where_an_algorithm_verifies) {
+    assert_multiplies(OP_MATRIX_PLAIN, layout_of(LAYOUT_FP8), 256, 256, 30, 2e-2);
+    assert_numerics_end("FP8 by cuBLASLt");
+
+    emu_cublas_only_unsteady = true;
+    for (int i = 0; i < 2; i++) assert_multiplies(OP_MATRIX_PLAIN, layout_of(LAYOUT_FP8), 128, 512, 6, 2e-2);
+    assert_numerics_end("FP8 by cuBLASLt, not 128x512");
+    emu_cublas_only_unsteady = false;
+}
+
+TEST(other_cards_keep_fp8_from_the_library) {
+    close_device(NULL);
+    emu_architecture = 80;
+    open_device(NULL);
+    emu_architecture = 90;
+    assert_multiplies(OP_MATRIX_PLAIN, layout_of(LAYOUT_FP8), 128, 256, 6, 2e-2);
+    assert_numerics_end("FP8 by own kernels");
+}
+#else
+/* Here blocks really run at once, and the splits' merge meets their races. */
+TEST(the_27b_shapes_multiply) {
+    for (layout_kind kind = LAYOUT_INT8; kind < LAYOUT_KINDS; kind++) {
+        assert_multiplies(OP_MATRIX_PLAIN, layout_of(kind), 5120, 17408, 700, 2e-2);
+        assert_multiplies(OP_MATRIX_PLAIN, layout_of(kind), 14336, 5120, 700, 2e-2);
+    }
+    printf("%s\n", cuda->numerics(dev));
+}
+#endif
+
+#define ON_DEVICE(test) cmocka_unit_test_setup_teardown(test, open_device, close_device)
+
+int main(void) {
+    cuda = op_backend_cuda();
+    const struct CMUnitTest tests[] = {
+        ON_DEVICE(no_weight_is_rounded),
+        ON_DEVICE(many_blocks_give_the_same_bits),
+        ON_DEVICE(weights_take_about_their_file_size),
+        ON_DEVICE(a_table_that_loads_in_several_batches_is_exact),
+#if EMULATED
+        ON_DEVICE(hopper_gives_fp8_to_the_library_where_an_algorithm_verifies),
+        ON_DEVICE(other_cards_keep_fp8_from_the_library),
+#else
+        ON_DEVICE(the_27b_shapes_multiply),
+#endif
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
