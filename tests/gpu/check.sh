@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.."
 
 BUNDLE=build-gpu-check
-PROGRAMS=(test_card_{device,heads,ops,sample} test_parity test_same_bytes bench_card bench_step)
+PROGRAMS=(test_card_{device,heads,layouts,ops,sample} test_parity test_same_bytes bench_card bench_step)
 MAX_BUNDLE_MIB=48 # With the working tree, it stays under 64 MiB.
 DEADLINE_S=460
 
@@ -90,17 +90,19 @@ sanitize() {
 run_stages() {
     local name long=(--prefill 0 --context 130000 --concurrency 1 --max-model-len 131072)
     # These take little memory and are not timed, so they share the card.
-    for name in device heads ops sample; do stage "$name" 130 "$BUNDLE/bin/test_card_$name" & done
+    for name in device heads layouts ops sample; do stage "$name" 130 "$BUNDLE/bin/test_card_$name" & done
     for name in memcheck racecheck synccheck; do sanitize "$name" & done
     wait
     stage parity 40 "$BUNDLE/bin/test_parity" cuda
     stage same-bytes 80 "$BUNDLE/bin/test_same_bytes" cuda
-    timing operations 60 "$BUNDLE/bin/bench_card"
+    timing operations 80 "$BUNDLE/bin/bench_card"
     steps steps 120 --speculation off --prefill 8192 --context 1024
     steps rounds 70 --speculation 7 --prefill 0 --context 1024
-    steps steps-130k 100 --speculation off "${long[@]}"
+    steps steps-fp8 60 --dummy-format fp8 --speculation off --prefill 8192 --context 1024
+    steps steps-int4 60 --dummy-format gptq --speculation off --prefill 8192 --context 1024
+    steps int4-130k 100 --dummy-format gptq --speculation off "${long[@]}"
+    steps fp8-130k 100 --dummy-format fp8 --speculation off "${long[@]}" --kv-cache-dtype fp8
     steps rounds-130k 100 --speculation 7 "${long[@]}"
-    steps fp8-kv-130k 100 --speculation off "${long[@]}" --kv-cache-dtype fp8
     LD_LIBRARY_PATH=$machine_libraries timing pytorch 90 python3 tests/gpu/torch_baseline.py "$work/operations.log"
 }
 
