@@ -53,7 +53,7 @@ static __device__ __forceinline__ void store_in_fp8_page(uint4 *page, int dim, i
 static __device__ __forceinline__ void widen_piece(uint4 *page, int fp8_piece, uint4 c) {
     auto carry = [](uint32_t codes) { return (codes & 0x7f7f7f7fu) + 0x01010101u; };
     bool has_nan = (carry(c.x) | carry(c.y) | carry(c.z) | carry(c.w)) & 0x80808080u;
-    uint32_t scale = has_nan ? 0x7fff7fffu : 0x7b807b80u;
+    uint32_t scale = has_nan ? 0x7fff7fffu : E4M3_UNIT;
     uint4 *to = page + fp8_piece + (fp8_piece & ~7);
     to[0] = make_uint4(widen_odd_bytes(c.x << 8, scale), widen_odd_bytes(c.y << 8, scale),
                        widen_odd_bytes(c.z << 8, scale), widen_odd_bytes(c.w << 8, scale));

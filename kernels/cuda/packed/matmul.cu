@@ -66,7 +66,8 @@ PACKED_INLINE void multiply_octet(sums<Octets> &sum, int j, const Half (&w)[2], 
     uint32_t b[N][2];
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
-        uint4 two = ptx_ldmatrix(x + x_piece(8 * j + lane % 8, (half * HALF_COLUMNS + first) / 8 + 2 * i + lane / 8));
+        uint4 two = ptx_ldmatrix(x + 8 * j * X_PIECES +
+                                 x_piece(lane % 8, (half * HALF_COLUMNS + first) / 8 + 2 * i + lane / 8));
         b[i][0] = two.x, b[i][1] = two.y, b[i + 1][0] = two.z, b[i + 1][1] = two.w;
     }
 #pragma unroll
@@ -104,8 +105,11 @@ PACKED_INLINE void multiply_step(sums<Octets> &sum, const packed_format &f, cons
 #pragma unroll
             for (int i = 0; i < 2 * N; i++) a[i % 2][i / 2] = w[i % 2].fragment(first / 16 + i / 2);
 #pragma unroll
-            for (int j = 0; j < Octets; j++)
-                if (j < 4 || n_rows > 32) multiply_octet(sum, j, w, a, first, x, half, lane);
+            for (int j = 0; j < Octets; j++) {
+                /* The branch also keeps the compiler from starting more octets at once than the registers hold. */
+                if (j && j % 2 == 0 && 8 * j >= n_rows) break;
+                multiply_octet(sum, j, w, a, first, x, half, lane);
+            }
         }
     }
 }
@@ -132,22 +136,23 @@ template <typename F> PACKED_INLINE void with_layout(const packed_format &f, F r
 /* Rows and columns that x does not have arrive as zeros. */
 template <int Octets, int Warps> PACKED_INLINE void fetch_x(uint4 *stage, const bf16 *x, int k, int n_rows, int step) {
     constexpr int ROWS_AT_ONCE = Warps * WARP / X_PIECES;
-    int piece = threadIdx.x % X_PIECES, column = step * PACKED_STEP + 8 * piece;
-#pragma unroll
-    for (int first = 0; first < 8 * Octets; first += ROWS_AT_ONCE) {
-        int row = first + threadIdx.x / X_PIECES;
-        bool exists = row < n_rows && column < k;
-        ptx_cp_async(stage + x_piece(row, piece), x + (exists ? row * k + column : 0), exists);
+    int row = threadIdx.x / X_PIECES, piece = threadIdx.x % X_PIECES, column = step * PACKED_STEP + 8 * piece;
+    uint4 *to = stage + x_piece(row, piece); /* The swizzle repeats every 8 rows. */
+    unsigned at = row * k + column, n_there = column < k ? n_rows : 0;
+#pragma unroll(Octets > 2 ? 1 : 2) /* Unrolled further, its addresses crowd the sums out of the registers. */
+    for (int i = 0; i < 8 * Octets; i += ROWS_AT_ONCE, at += ROWS_AT_ONCE * k) {
+        bool exists = (unsigned)(row + i) < n_there;
+        ptx_cp_async(to + i * X_PIECES, x + (exists ? at : 0), exists);
     }
 }
 
+/* The pointers are to the lane's first piece, and n_pieces counts from there. */
 PACKED_INLINE void fetch_tiles(uint4 *to, const uint4 *from, int n_pieces) {
     constexpr int FEWEST = 4 * WARP; /* Two tiles of 4-bit codes. */
-    int lane = threadIdx.x % WARP;
 #pragma unroll
-    for (int i = 0; i < FEWEST; i += WARP) ptx_cp_async(to + lane + i, from + lane + i);
+    for (int i = 0; i < FEWEST; i += WARP) ptx_cp_async(to + i, from + i);
 #pragma unroll 1
-    for (int i = FEWEST + lane; i < n_pieces; i += WARP) ptx_cp_async(to + i, from + i);
+    for (; n_pieces > FEWEST; n_pieces -= WARP, to += WARP, from += WARP) ptx_cp_async(to + FEWEST, from + FEWEST);
 }
 
 PACKED_INLINE void await_oldest(int n_stages) {
@@ -189,23 +194,38 @@ PACKED_INLINE bool merge_splits(sums<Octets> &sum, const product &p, int first_s
     return true;
 }
 
+PACKED_INLINE void put(float *to, float value) { *to = value; }
+PACKED_INLINE void put(bf16 *to, float value) { *to = bf16_from_float(value); }
+
+/* y is the lane's first output, and the counts are from there on. */
+template <int Octets, typename T>
+PACKED_INLINE void write_rows(const sums<Octets> &sum, T *y, int width, int n_rows, int n_outputs) {
+#pragma unroll
+    for (int j = 0; j < Octets; j++)
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            if (8 * j + r >= n_rows) return;
+            T *row = y + (size_t)(8 * j + r) * width;
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (8 * i < n_outputs) put(row + 8 * i, sum.v[i / 2][j][i % 2 * 2 + r]);
+        }
+}
+
 template <int Octets>
 PACKED_INLINE void write_outputs(sums<Octets> &sum, const product &p, const packed_segment &s, int strip,
                                  int first_row) {
-    int lane = threadIdx.x % WARP, first = strip * (s.glu ? PACKED_TILE_ROWS : PACKED_STRIP_ROWS) + lane / 4;
-    sum.each([&](float(&c)[4], int m, int j) {
+    int lane = threadIdx.x % WARP, height = s.glu ? PACKED_TILE_ROWS : PACKED_STRIP_ROWS;
+    int row = first_row + lane % 4 * 2, n_outputs = min(s.n_outputs - strip * height, height) - lane / 4;
+    size_t at = (size_t)row * p.w.width + s.first_output + strip * height + lane / 4;
+    if (s.glu)
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            int row = first_row + 8 * j + lane % 4 * 2 + i % 2, output = first + m * PACKED_TILE_ROWS + i / 2 * 8;
-            if (row >= p.n_rows || output >= s.n_outputs || (s.glu && m)) continue;
-            float value = s.glu ? silu(c[i]) * sum.v[1][j][i] : c[i];
-            size_t at = (size_t)row * p.w.width + s.first_output + output;
-            if (p.w.y_type == OP_F32)
-                static_cast<float *>(p.y)[at] = value;
-            else
-                static_cast<bf16 *>(p.y)[at] = bf16_from_float(value);
-        }
-    });
+        for (int i = 0; i < 4 * Octets; i++)
+            sum.v[0][i / 4][i % 4] = silu(sum.v[0][i / 4][i % 4]) * sum.v[1][i / 4][i % 4];
+    if (p.w.y_type == OP_F32)
+        write_rows(sum, static_cast<float *>(p.y) + at, p.w.width, p.n_rows - row, n_outputs);
+    else
+        write_rows(sum, static_cast<bf16 *>(p.y) + at, p.w.width, p.n_rows - row, n_outputs);
 }
 
 /* ---- The kernel. Neighbouring blocks have the same strips: other splits of them if narrow, other rows if wide. ----
@@ -223,21 +243,24 @@ __global__ void __launch_bounds__(Warps *WARP, Warps == WIDE_WARPS ? 1 : 3)
     const share mine = p.shares[index];
 
     int n_steps = p.w.n_steps, n_splits = s.n_splits, n_neighbours = WIDE ? DIV_UP(p.n_rows, ROWS) : n_splits;
-    int block = blockIdx.x - mine.first_block, warp = threadIdx.x / WARP;
+    int block = blockIdx.x - mine.first_block, lane = threadIdx.x % WARP;
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); /* Shows the compiler that one register serves a warp. */
     int strip = block / n_neighbours * mine.strips_per_block + warp;
     int split = WIDE ? 0 : block % n_neighbours, first_row = WIDE ? block % n_neighbours * ROWS : 0;
-    int first_step = split * n_steps / n_splits, split_end = (split + 1) * n_steps / n_splits;
-    int end = WIDE ? n_steps : split_end, n_rows = p.n_rows - first_row;
+    int first_step = split * n_steps / n_splits, end = WIDE ? n_steps : (split + 1) * n_steps / n_splits;
+    int n_rows = p.n_rows - first_row;
     bool busy = warp < mine.strips_per_block && strip < s.n_strips;
 
     int n_pieces = 2 * f.tile_bytes / 16, stage_pieces = ROWS * X_PIECES + mine.strips_per_block * n_pieces;
     int tiles_at = ROWS * X_PIECES + warp * n_pieces;
-    const uint4 *stream = reinterpret_cast<const uint4 *>(s.strips) + (size_t)strip * n_steps * n_pieces;
+    const uint4 *stream =
+        reinterpret_cast<const uint4 *>(s.strips) + ((size_t)strip * n_steps + first_step) * n_pieces + lane;
     const bf16 *x = p.x + (size_t)first_row * p.w.k;
     auto stage = [&](int slot) { return shared_memory<uint4>() + slot * stage_pieces; };
     auto fetch = [&](int slot, int step) {
         if (step < end) {
-            if (busy) fetch_tiles(stage(slot) + tiles_at, stream + step * n_pieces, n_pieces);
+            if (busy) fetch_tiles(stage(slot) + tiles_at + lane, stream, n_pieces - lane);
+            stream += n_pieces;
             fetch_x<Octets, Warps>(stage(slot), x, p.w.k, n_rows, step);
         }
         ptx_cp_async_commit();
@@ -245,17 +268,16 @@ __global__ void __launch_bounds__(Warps *WARP, Warps == WIDE_WARPS ? 1 : 3)
 
     sums<Octets> sum, total;
     sum.clear();
-    if constexpr (WIDE) total.clear();
+    total.clear();
 #pragma unroll 1
     for (int i = 0; i < mine.n_stages - 1; i++) fetch(i, first_step + i);
     with_layout(f, [&](auto half) {
 #pragma unroll 1
-        for (int step = first_step, slot = 0, free_slot = mine.n_stages - 1; step < end; step++) {
+        for (int step = first_step, slot = 0, split_end = n_steps / n_splits; step < end; step++) {
             await_oldest(mine.n_stages);
-            fetch(free_slot, step + mine.n_stages - 1);
+            fetch((slot ? slot : mine.n_stages) - 1, step + mine.n_stages - 1);
             const char *tiles = reinterpret_cast<const char *>(stage(slot) + tiles_at);
             if (busy) multiply_step<decltype(half)>(sum, f, tiles, stage(slot), n_rows);
-            free_slot = slot;
             slot = slot + 1 == mine.n_stages ? 0 : slot + 1;
             if (WIDE && step + 1 == split_end) {
                 total.each([&](float(&c)[4], int m, int j) { add_scaled(c, make_float2(1, 1), sum.v[m][j]); });

@@ -54,10 +54,13 @@ PACKED_INLINE code_place place_of(const packed_format &f, int row, int column, b
 
 PACKED_INLINE float f16_low(uint32_t pair) { return __half2float(__ushort_as_half((uint16_t)pair)); }
 
+/* With no branch, which would keep the compiler from overlapping the loads around it. */
 PACKED_INLINE float2 load_scales(op_type type, const char *scales, int pair) {
-    if (type == OP_F32) return reinterpret_cast<const float2 *>(scales)[pair];
-    uint32_t two = reinterpret_cast<const uint32_t *>(scales)[pair];
-    return type == OP_F16 ? make_float2(f16_low(two), f16_low(two >> 16)) : make_float2(bf16_low(two), bf16_high(two));
+    bool wide = type == OP_F32;
+    const uint32_t *words = reinterpret_cast<const uint32_t *>(scales) + (pair << wide);
+    uint32_t first = words[0], second = words[wide];
+    float x = __uint_as_float(first << (wide ? 0 : 16)), y = __uint_as_float(second & (wide ? ~0u : 0xffff0000u));
+    return make_float2(type == OP_F16 ? f16_low(first) : x, type == OP_F16 ? f16_low(first >> 16) : y);
 }
 
 constexpr uint32_t BOTH = 0x00010001u, BF16_ONE = 0x3f80 * BOTH, BF16_SIGN = 0x8000 * BOTH;
@@ -79,7 +82,7 @@ PACKED_INLINE uint32_t look_up_nl4(uint32_t nibbles) {
 
 /* (byte - bias) * scale for an F16 scale, with no conversion instruction: the byte goes into the bits of 2^15. */
 PACKED_INLINE float scale_byte(uint32_t word, int byte, int bias, float scale) {
-    return fmaf(__uint_as_float(__byte_perm(word, 0x47000000u, 0x7404 | byte << 4)), scale, -(32768 + bias) * scale);
+    return (__uint_as_float(__byte_perm(word, 0x47000000u, 0x7404 | byte << 4)) - (32768 + bias)) * scale;
 }
 
 /* ---- A lane's share of half a tile. A weight is scale(run) * its value in `fragment`, less any min(run). ---- */
