@@ -69,7 +69,7 @@ bool files_read_text(const char *folder, const char *name, buf *text, errmsg *er
     bool ok = !file_exists(path) || file_read(path, MAX_TEXT_BYTES, text, err);
     if (ok && text->data && !check_text(text, err)) ok = err_prefix(err, "%s", path);
     if (!ok) buf_free(text);
-    if (starts_with(text->data, text->len, byte_order_mark)) buf_drop(text, strlen(byte_order_mark));
+    if (text->data && starts_with(text->data, text->len, byte_order_mark)) buf_drop(text, strlen(byte_order_mark));
     free(path);
     return ok;
 }

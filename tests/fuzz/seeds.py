@@ -87,7 +87,7 @@ class GgufHeader:
             items[:2] = [struct.pack("<Q", 2) + token for token in (b"th", b"er")]
         return struct.pack("<IQ", kind, len(items)) + b"".join(items)
 
-    def shrunk(self) -> bytes:
+    def shrunk(self, n_missing: int = 0) -> bytes:
         out = self.take(24)
         n_tensors, n_keys = struct.unpack("<QQ", out[8:])
         for _ in range(n_keys):
@@ -95,7 +95,8 @@ class GgufHeader:
             out += key + self.take(4) + self.value(key, kind)
         for _ in range(n_tensors):
             out += self.item(self.STRING) + self.take(4 + 8 * self.peek(4) + 12)
-        return struct.pack("<II", len(self.file) - self.at + 32, 0x3C3C3C3C) + out
+        n_data = -len(out) % 32 + len(self.file) - self.at - -self.at % 32
+        return struct.pack("<II", n_data - n_missing, 0x3C3C3C3C) + out
 
 
 def gguf_seeds() -> Iterator[list[bytes]]:
@@ -115,8 +116,12 @@ def tokenizer_seeds() -> Iterator[list[bytes]]:
         tokens = dict.fromkeys([*"Itscafe12345", *(token for a, b in pairs for token in (a, b, a + b))])
         file["model"] |= {"vocab": {token: i for i, token in enumerate(tokens)}, "merges": file["model"]["merges"][:12]}
         file["added_tokens"] = [token | {"id": 100 + i} for i, token in enumerate(file["added_tokens"][:4])]
-        for changes in {}, {"pre_tokenizer": byte_level}, {"pre_tokenizer": digits}:
-            yield [compact(file | {"post_processor": template} | changes), compact(config), TEXT.encode()]
+        qwen35 = json.dumps(file["pre_tokenizer"])
+        qwen2 = qwen35.replace(r"[\\p{L}\\p{M}]", r"\\p{L}").replace(r"\\p{M}", "")
+        llama3 = qwen2.replace(r"\\p{N}|", r"\\p{N}{1,3}|")
+        for splitter in *map(json.loads, (qwen35, qwen2, llama3)), byte_level, digits:
+            changes = {"pre_tokenizer": splitter, "post_processor": template}
+            yield [compact(file | changes), compact(config), TEXT.encode()]
 
 
 def write_seeds(folder: Path) -> None:
@@ -126,6 +131,7 @@ def write_seeds(folder: Path) -> None:
         for i, sections in enumerate(seeds):
             (folder / target / f"valid-{i}").write_bytes(SEPARATOR.join(sections))
     (folder / "safetensors/raw").write_bytes(SEPARATOR.join(raw_safetensors_seed()))
+    (folder / "gguf/cut").write_bytes(GgufHeader(FIXTURES / "tiny-gguf-qwen3/model.gguf").shrunk(n_missing=8))
 
 
 if __name__ == "__main__":
