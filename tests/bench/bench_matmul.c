@@ -30,7 +30,7 @@ static const option plan_options[] = {
 static int compare(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
 
 /* The first quartile, which other programs disturb less than the median. */
-static double time_ns(const plan *p, op_device *dev, op_matrix **w, int n_matrices, float *x, float *y, int n_rows) {
+static int time_ns(const plan *p, op_device *dev, op_matrix **w, int n_matrices, float *x, float *y, int n_rows) {
     static int times[1 << 16];
     size_t n = 0;
     for (uint64_t end_ns = clock_ns() + p->ms * MS_NS; n < COUNT_OF(times) && clock_ns() < end_ns; n++) {
@@ -51,6 +51,7 @@ static void time_layout(const plan *p, layout_kind kind, float *x, float *y) {
     op_matrix_desc desc = {OP_MATRIX_PLAIN, p->n, p->k, 1, {random_part(layout_of(kind), p->n, 1)}};
     uint64_t n_bytes = cpu->matrix_bytes(dev, &desc);
     int n_matrices = (int)MIN(p->total_mib * MIB / n_bytes + 1, MOST_MATRICES);
+    CHECK(n_matrices > 0);
     op_matrix *w[MOST_MATRICES];
     for (int i = 0; i < n_matrices; i++) CHECK((w[i] = cpu->matrix_new(dev, &desc, &err)));
     printf("%-9s", layout_name(kind));

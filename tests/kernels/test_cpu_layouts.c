@@ -61,7 +61,7 @@ static void unpack_largest_codes(const op_part *part, layout_span span, const la
 static void assert_no_sum_overflows(const op_backend *backend) {
     uint64_t rng = 1;
     for (int r = 0; r < 32; r++)
-        for (int i = 0; i < K; i++) x[r][i] = (r % 2 ? -1.0f : 1) * (1 + rng_signed(&rng) * (float)(r / 2 * r) / 512);
+        for (int i = 0; i < K; i++) x[r][i] = (r % 2 ? -1.0f : 1) * (1 + rng_signed(&rng) * (float)((r & ~1) * r) / 1024);
     for (layout_kind kind = LAYOUT_INT8; kind < LAYOUT_KINDS; kind++) {
         if (kind == LAYOUT_FP8) continue;
         multiply(backend, 1, (op_part){.n_rows = N, .layout = layout_of(kind), .unpack = unpack_largest_codes}, 0, 32);

@@ -42,6 +42,7 @@ static matrix describe(const op_matrix_desc *desc, op_matrix_desc parts[MAX_SEGM
         last->n += part->n_rows;
         n_zero_rows -= part->n_rows;
     }
+    CHECK(m.n_segments > 0);
     parts[m.n_segments - 1].n += n_zero_rows;
     m.split_glu = desc->kind == OP_MATRIX_GLU && m.n_segments == 2;
     for (int i = 0; i < m.n_segments; i++) m.segments[i] = describe_segment(&parts[i]);

@@ -1,5 +1,5 @@
 /* Vectors of LANES floats. The compiler's vector types supply arithmetic and comparisons; this file adds the rest,
- * and is the only one that names an instruction set. LANES divides OP_ALIGN. */
+ * and only it and dot.h name an instruction set. LANES divides OP_ALIGN. */
 #pragma once
 
 #include "common/half.h"
