@@ -137,7 +137,7 @@ static void time_quantised(bench *b, const char *label, weight_layout layout, bo
     for (const op_matrix_desc *desc = descs; desc < descs + COUNT_OF(descs); desc++) {
         char name[64];
         snprintf(name, sizeof name, "%s/%s", label, desc == descs ? "gate_up" : "down");
-        for (int i = 0; i < N_LAYERS; i++) require(b->matrices[i] = b->ops->matrix_new(b->dev, desc, &err));
+        for (int i = 0; i < N_LAYERS; i++) require((b->matrices[i] = b->ops->matrix_new(b->dev, desc, &err)));
         for (size_t i = 0; i < COUNT_OF(counts); i++) {
             b->batch.n_rows = counts[i];
             measure(b, queue_matmul, name, counts[i], (double)b->ops->matrix_bytes(b->dev, desc),
