@@ -108,7 +108,7 @@ static bool add_tensors(safetensors *set, shard *s, errmsg *err) {
     json_t *entry;
     json_object_foreach(s->header, name, entry) {
         if (strcmp(name, "__metadata__") == 0) continue;
-        tensor t = {.name = name, .file = s->path};
+        tensor t = {.name = name, .file = s->path, .file_end = s->bytes + s->n_bytes};
         if (!parse_entry(&t, entry, s, data_start, err)) return err_prefix(err, "tensor %s", name);
         vec_push(&set->tensors, t);
     }
@@ -229,7 +229,7 @@ const char *safetensors_metadata(const safetensors *set, const char *key) {
 
 bool tensor_check_filled(const tensor *t, errmsg *err) {
     const char *half = (const char *)t->data + t->n_bytes / 2;
-    if (!t->n_bytes || *half || memcmp(half, half + 1, (t->n_bytes - 1) / 2) != 0) return true;
+    if (!t->n_bytes || *half || memcmp(half, half + 1, (size_t)(t->file_end - half - 1)) != 0) return true;
     return tensor_fail(t, err, "it ends in " FILES_ZEROS);
 }
 

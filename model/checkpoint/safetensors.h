@@ -21,6 +21,7 @@ typedef struct {
     const void *data; /* Row-major and little-endian, at any alignment. */
     size_t n_bytes;
     const char *file;
+    const char *file_end; /* Of the mapping. */
 } tensor;
 
 typedef struct safetensors safetensors;
@@ -36,8 +37,9 @@ const char *safetensors_metadata(const safetensors *set, const char *key); /* Of
 
 #define tensor_fail(t, err, ...) (err_set(err, __VA_ARGS__), err_prefix(err, "%s: tensor %s", (t)->file, (t)->name))
 
-/* Fails if the tensor's second half is all zeros: room that a downloader reserved and never filled. Less may be a
- * vocabulary's padding. It reads no further than the first other byte. */
+/* Fails if the file is all zeros from the tensor's middle on: room that a downloader reserved and never filled. Less
+ * may be a vocabulary's padding, or a matrix that is meant to be zero. It reads no further than the first other byte.
+ */
 bool tensor_check_filled(const tensor *t, errmsg *err);
 bool tensor_check_finite(const tensor *t, const float *values, size_t n, errmsg *err); /* Values read from t. */
 

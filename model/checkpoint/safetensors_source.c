@@ -72,7 +72,7 @@ static bool matrix(weight_source *base, weight_id id, int n_rows, int n_columns,
     if (!find(s, id, n_rows, n_columns, module_find_matrix, err)) return false;
     const module *m = module_of(s, id);
     *part = m->part;
-    if (role_may_be_zero(id.role)) return true;
+
     return tensor_check_filled(m->tensors[0], err) && (m->n_tensors == 1 || tensor_check_filled(m->tensors[1], err));
 }
 

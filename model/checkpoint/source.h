@@ -47,11 +47,6 @@ typedef enum {
     ROLE_COUNT,
 } weight_role;
 
-/* A layer that was added to deepen a model may write nothing to the residual stream. */
-static inline bool role_may_be_zero(weight_role role) {
-    return role == ROLE_O || role == ROLE_GDN_OUT || role == ROLE_DOWN;
-}
-
 typedef struct {
     weight_role role;
     int layer; /* The MTP head's layer is config->n_layers. Means nothing for a role outside the layers. */

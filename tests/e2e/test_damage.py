@@ -156,3 +156,15 @@ def test_an_enormous_model_max_length_does_not_hide_the_templates_tokens(tmp_pat
     config = json.dumps({"model_max_length": int(1e30), "bos_token": "<|im_start|>"})
     with Server(model=variant(tmp_path, tokenizer_config=config, chat_template="{{ bos_token }}a")) as server:
         assert server.post("/tokenize", messages=HELLO)["tokens"][0] == IM_START
+
+
+def test_a_matrix_that_is_meant_to_be_zero_is_no_damage(tmp_path):
+    file = variant(tmp_path, FIXTURES / LLAMA) / SINGLE
+    data = bytearray(file.read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    begin, end = json.loads(data[8:start])["model.layers.0.mlp.up_proj.weight"]["data_offsets"]
+    data[start + begin : start + end] = bytes(end - begin)
+    file.unlink()
+    file.write_bytes(data)
+    with Server(model=tmp_path) as server:
+        assert server.post(COMPLETIONS, prompt=[1], max_tokens=1)["usage"]["completion_tokens"] == 1

@@ -159,7 +159,7 @@ static void take_tensors(reader *r, gguf_file *f, const part *p, uint64_t n_tens
     size_t alignment = field_int(&r->status, p->metadata, "general.alignment", 32, 1, 1 << 30);
     size_t first = f->tensors.n, offset = 0;
     for (; n_tensors && !r->status.failed; n_tensors--) {
-        gguf_tensor g = {.t.file = p->path};
+        gguf_tensor g = {.t.file = p->path, .t.file_end = p->bytes + p->n_bytes};
         if (take_tensor(r, &g) != offset)
             field_fail(&r->status, "tensor %s overlaps another or leaves a gap", g.t.name);
         offset += ROUND_UP(g.t.n_bytes, alignment);

@@ -140,7 +140,7 @@ static bool matrix(weight_source *base, weight_id id, int n_rows, int n_columns,
     weight *w = use((gguf_source *)base, id, n_rows, n_columns, err);
     if (!w) return false;
     *part = part_of(w, n_rows);
-    return role_may_be_zero(id.role) || tensor_check_filled(&w->stored->t, err);
+    return tensor_check_filled(&w->stored->t, err);
 }
 
 static bool values(weight_source *base, weight_id id, int n_rows, int n_columns, float *out, errmsg *err) {
