@@ -33,9 +33,8 @@ __device__ void put_group(const packed_format &f, char *tile, int row, int group
     int entry = entry_of(row, group, PACKED_STEP / f.group);
     if (f.sub_scales_at) tile[f.sub_scales_at + entry] = (char)(from.rows.sub_scales[at / from.group] + SUB_SCALE_BIAS);
     if (f.offsets_at) tile[f.offsets_at + entry] = (char)from.rows.offsets[at / from.group];
-    if (group < f.n_scales)
-        put_scale(f, tile, row, group,
-                  (group && has_mins(f.kind) ? from.rows.min_scales : from.rows.scales)[at / from.block]);
+    const float *scales = group && has_mins(f.kind) ? from.rows.min_scales : from.rows.scales;
+    if (group < f.n_scales) put_scale(f, tile, row, group, scales[at / from.block]);
 }
 
 /* A warp builds one tile in shared memory. Each lane writes the codes that it will read, so no two share a word. */
