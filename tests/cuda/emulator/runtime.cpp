@@ -166,7 +166,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr, int device) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
-    *properties = {"emulator", emu_architecture / 10, emu_architecture % 10, 4};
+    *properties = {"emulator", emu_architecture / 10, emu_architecture % 10, 4, 0};
     return cudaSetDevice(device);
 }
 
