@@ -33,19 +33,14 @@ typedef struct {
     size_t pace;
 } lookahead;
 
-INLINE void store_outputs(tile *t, int height, const segment *m, int panel, outputs out) {
-    if (m->glu) {
-        UNROLLED for (int r = 0; r < height; r++) t->left[r] = vec_silu(t->left[r]) * t->right[r];
+static __attribute__((noinline)) void store_outputs(const tile *t, int height, const segment *m, int panel,
+                                                    outputs out) {
+    int column = panel * panel_outputs(m), n_left = m->width - column;
+    for (int r = 0; r < height; r++) {
+        float *y = out.y + r * out.stride + column;
+        vec_store_first(y, m->glu ? vec_silu(t->left[r]) * t->right[r] : t->left[r], n_left);
+        if (!m->glu && n_left > LANES) vec_store_first(y + LANES, t->right[r], n_left - LANES);
     }
-    int column = panel * panel_outputs(m);
-    if (column + panel_outputs(m) <= m->width) {
-        tile_store(t, height, out.y + column, out.stride, !m->glu);
-        return;
-    }
-    float rows[TILE_ROWS][TILE_COLUMNS];
-    tile_store(t, height, rows[0], TILE_COLUMNS, true);
-    for (int r = 0; r < height; r++)
-        memcpy(out.y + r * out.stride + column, rows[r], sizeof(float) * (m->width - column));
 }
 
 INLINE void end_block(tile *totals, tile *block, int height, const float scales[2]) {
@@ -59,15 +54,15 @@ INLINE void end_block(tile *totals, tile *block, int height, const float scales[
 
 /* The same rows times n_streams panels. One stream prefetches as `ahead` says, and two prefetch for themselves. Four
  * run fastest on the processor's own prefetching. */
-INLINE void multiply_tiles(panel_type type, int height, int n_streams, const segment *m, const int *panels,
-                           const float *x, outputs out, lookahead ahead) {
+SPECIALISED void multiply_tiles(panel_type type, int height, int n_streams, const segment *m, const int *panels,
+                                const float *x, outputs out, lookahead ahead) {
     const int burst = MAX(CACHE_LINE / (int)step_bytes(type), 1);
     const char *w[MAX_STREAMS];
     tile tiles[MAX_STREAMS], totals[MAX_STREAMS];
     UNROLLED for (int s = 0; s < n_streams; s++) {
         w[s] = m->packs + panels[s] * m->pack_bytes;
         tile_clear(&tiles[s], height);
-        tile_clear(&totals[s], height);
+        if (type == PANEL_FP8) tile_clear(&totals[s], height);
     }
     for (size_t at = 0, end = m->k * step_bytes(type); at < end; x += (height - 1) * RUN) {
         for (const float *run_end = x + RUN; x < run_end;) {
@@ -90,8 +85,12 @@ INLINE void multiply_tiles(panel_type type, int height, int n_streams, const seg
             end_block(&totals[s], &tiles[s], height, panel_scales(m, panels[s], step - 1));
         }
     }
-    UNROLLED for (int s = 0; s < n_streams; s++)
-        store_outputs(type == PANEL_FP8 ? &totals[s] : &tiles[s], height, m, panels[s], out);
+    UNROLLED for (int s = 0; s < n_streams; s++) {
+        UNROLLED for (int r = 0; r < height; r++) {
+            if (type != PANEL_FP8) totals[s].left[r] = tiles[s].left[r], totals[s].right[r] = tiles[s].right[r];
+        }
+        store_outputs(&totals[s], height, m, panels[s], out);
+    }
 }
 
 INLINE void multiply_any_type(int height, int n_streams, const segment *m, const int *panels, const float *x,

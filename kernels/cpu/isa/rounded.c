@@ -112,7 +112,7 @@ INLINE void round_groups(coding c, char *records, const float *x, int n_groups, 
         UNROLLED for (int i = 0; i < n_words; i++)((uint32_t *)records)[i] = words[i][g];
 }
 
-INLINE void round_row(coding c, char *rows, const float *x, int k, size_t row) {
+SPECIALISED void round_row(coding c, char *rows, const float *x, int k, size_t row) {
     const int n_columns = c.group_steps * STEP, n_groups = k / n_columns;
     char *to = rows + row * rounded_row_bytes(c, k);
     x += row * k;

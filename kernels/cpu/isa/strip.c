@@ -23,7 +23,7 @@ INLINE void pack_unit(int bits, char *lane, const uint8_t *codes) {
 }
 
 /* Packs row `from` of `rows` as row `to` of the segment. */
-INLINE void pack_row(layout_kind kind, const segment *s, int to, const layout_rows *rows, size_t from) {
+SPECIALISED void pack_row(layout_kind kind, const segment *s, int to, const layout_rows *rows, size_t from) {
     const block_map map = map_block(kind, s->layout);
     const int bits = coding_of(kind).bits, n_groups = layout_block(map.layout) / map.layout.group, lane = to % LANES;
     size_t n_blocks = s->k / layout_block(map.layout);
@@ -67,7 +67,7 @@ void strips_fill(const cpu_device *cpu, const segment *s, const op_matrix_desc *
 }
 
 /* The arithmetic is layout_value's. */
-INLINE void read_row(layout_kind kind, const segment *s, int row, float *values) {
+SPECIALISED void read_row(layout_kind kind, const segment *s, int row, float *values) {
     const block_map map = map_block(kind, s->layout);
     const coding c = coding_of(kind);
     const weight_layout l = map.layout;

@@ -58,7 +58,7 @@ typedef struct {
     size_t lead, pace;
 } lookahead;
 
-INLINE void multiply_packed(layout_kind kind, int height, const pair_work *p, tile_rows x, lookahead ahead) {
+SPECIALISED void multiply_packed(layout_kind kind, int height, const pair_work *p, tile_rows x, lookahead ahead) {
     const block_map map = map_block(kind, p->job->s->layout);
     const tile_shape t = {coding_of(kind), height, false};
     const size_t unit_bytes = t.coding.bits * sizeof(vec), gap = p->weights[1] - p->weights[0];
@@ -81,12 +81,14 @@ INLINE void multiply_packed(layout_kind kind, int height, const pair_work *p, ti
 }
 
 INLINE void multiply_packed_kind(layout_kind kind, int height, const pair_work *p, tile_rows x, lookahead ahead) {
-    switch (height) {
-    case 1: multiply_packed(kind, 1, p, x, ahead); break;
-    case 2: multiply_packed(kind, 2, p, x, ahead); break;
-    case 3: multiply_packed(kind, 3, p, x, ahead); break;
-    default: multiply_packed(kind, HEIGHT, p, x, ahead); break;
-    }
+    if (height == 1)
+        multiply_packed(kind, 1, p, x, ahead);
+    else if (height == 2 || HEIGHT == 2)
+        multiply_packed(kind, 2, p, x, ahead);
+    else if (height == 3)
+        multiply_packed(kind, 3, p, x, ahead);
+    else
+        multiply_packed(kind, HEIGHT, p, x, ahead);
 }
 
 /* One tile prefetches just ahead of itself. Two each prefetch half of the next pair. */
@@ -113,7 +115,8 @@ typedef struct {
 } stretch;
 
 /* Returns the end of what it has read. */
-INLINE const char *decode_strip(layout_kind kind, weight_layout layout, const char *block, int n_columns, char *to) {
+SPECIALISED const char *decode_strip(layout_kind kind, weight_layout layout, const char *block, int n_columns,
+                                     char *to) {
     const block_map map = map_block(kind, layout);
     const coding c = coding_of(kind);
     for (; n_columns; n_columns -= map.n_units * UNIT, block += map.bytes) {
@@ -141,7 +144,7 @@ static void decode_stretch(pair_work *p, stretch *to) {
     }
 }
 
-INLINE void multiply_decoded(coding c, int height, const stretch *w, tile_rows x) {
+SPECIALISED void multiply_decoded(coding c, int height, const stretch *w, tile_rows x) {
     const tile_shape t = {c, height, true};
     const char *left = (const char *)w->groups;
     for (int n = w->n_columns; n; n -= c.group_steps * STEP, x.records += record_bytes(c)) {

@@ -7,7 +7,7 @@
 
 #include "kernels/cpu/isa/rounded.h"
 
-enum { PAIR = 2, HEIGHT = 4 };
+enum { PAIR = 2, HEIGHT = LANES > 4 ? 4 : 2 }; /* Portable dot products need registers of their own. */
 
 typedef vec pair[PAIR];
 

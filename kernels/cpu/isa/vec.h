@@ -8,8 +8,10 @@
 #define INLINE static inline __attribute__((always_inline))
 #ifdef CPU_NO_UNROLLING /* For test builds, which otherwise take minutes to compile. */
 #define UNROLLED
+#define SPECIALISED static __attribute__((noinline))
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
+#define SPECIALISED INLINE /* A kernel that is compiled anew for each caller's constants. */
 #endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
