@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / os.environ.get("BALLAST_BUILD", "build")
 BALLAST = BUILD / "bin/ballast"
 TINY, LLAMA = ROOT / "tests/fixtures/tiny-hybrid", ROOT / "tests/fixtures/tiny-llama"
+MTP = ROOT / "tests/fixtures/tiny-mtp"
 END_OF_TEXT, IM_START, IM_END = 984, 985, 986
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]

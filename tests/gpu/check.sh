@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.."
 
 BUNDLE=build-gpu-check
-PROGRAMS=(test_card_{device,heads,layouts,ops,sample} test_parity test_same_bytes bench_card bench_step)
+PROGRAMS=(test_card_{device,heads,layouts,ops,sample} test_mtp test_parity test_same_bytes bench_card bench_step)
 MAX_BUNDLE_MIB=48 # With the working tree, it stays under 64 MiB.
 DEADLINE_S=460
 
@@ -94,6 +94,7 @@ run_stages() {
     for name in memcheck racecheck synccheck; do sanitize "$name" & done
     wait
     stage parity 40 "$BUNDLE/bin/test_parity" cuda
+    stage mtp 30 "$BUNDLE/bin/test_mtp" cuda
     stage same-bytes 80 "$BUNDLE/bin/test_same_bytes" cuda
     timing operations 80 "$BUNDLE/bin/bench_card"
     steps steps 120 --speculation off --prefill 8192 --context 1024

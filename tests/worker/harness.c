@@ -2,6 +2,7 @@
 
 #include "common/log.h"
 #include "common/util.h"
+#include "tests/cuda/emulator/counts.h"
 
 #include <string.h>
 
@@ -42,7 +43,7 @@ worker_config rig_config(const char *folder) {
     return config;
 }
 
-void rig_start(rig *r, worker_config config) {
+static void start(rig *r, worker_config config, unsigned allowed_layouts) {
     errmsg err;
     r->config = config;
 #if EMULATED
@@ -52,13 +53,27 @@ void rig_start(rig *r, worker_config config) {
                          : device_open(&r->dev, config.device, config.n_threads, &err),
             &err);
 #endif
+    r->dev.info.layouts &= allowed_layouts;
     require((r->engine = engine_new(&r->config, &r->dev, &err)), &err);
 }
+
+void rig_start(rig *r, worker_config config) { start(r, config, ~0u); }
+
+void rig_start_unquantised(rig *r, worker_config config) { start(r, config, 0); }
 
 void rig_stop(rig *r) {
     CHECK(!engine_load(r->engine).reserved_pages);
     engine_free(r->engine);
     device_close(&r->dev);
+}
+
+uint64_t rig_tight_pool(worker_config config) {
+    rig r;
+    rig_start(&r, config);
+    const Pb__Card *card = engine_card(r.engine);
+    uint64_t n_bytes = (DIV_UP(card->max_model_len, card->page_tokens) + 2 * card->state_pages + 1) * card->page_bytes;
+    rig_stop(&r);
+    return n_bytes;
 }
 
 void job_init(job *j, const uint32_t *prompt, uint32_t n_prompt, uint32_t max_tokens) {
@@ -112,6 +127,18 @@ bool rig_step(rig *r) {
     require(engine_step(r->engine, &step, &err), &err);
     for (size_t i = 0; step && i < step->n_outputs; i++) deliver(step->outputs[i]);
     return step;
+}
+
+bool rig_decode(rig *r) {
+#if EMULATED
+    emu_count = (emu_counts){0};
+    if (!rig_step(r)) return false;
+    CHECK(emu_count.graph_launches == 1 && emu_count.read_backs == 1 && emu_count.waits == 1);
+    CHECK(emu_count.queued == emu_count.uploads + 1);
+    return true;
+#else
+    return rig_step(r);
+#endif
 }
 
 void rig_run(rig *r, job *jobs, int n_jobs) {

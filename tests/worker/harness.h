@@ -28,7 +28,9 @@ bool harness_on_reference(void); /* Which is also on the CPU. */
 
 worker_config rig_config(const char *folder); /* The defaults, with a small pool and context. */
 void rig_start(rig *r, worker_config config);
+void rig_start_unquantised(rig *r, worker_config config); /* The device offers no layouts, so the drafter is exact. */
 void rig_stop(rig *r);
+uint64_t rig_tight_pool(worker_config config); /* The smallest that holds two states and the longest request. */
 
 /* Greedy, with no stop token. A job does not move. */
 void job_init(job *j, const uint32_t *prompt, uint32_t n_prompt, uint32_t max_tokens);
@@ -37,6 +39,8 @@ void job_free(job *j);
 
 void rig_submit(rig *r, job *j); /* With any output that it already has, as after a failover. */
 bool rig_step(rig *r);           /* Hands outputs to their jobs. False if nothing could run. */
+/* The same, when every request is decoding. In the emulator, that must take one graph launch and one read-back. */
+bool rig_decode(rig *r);
 void rig_run(rig *r, job *jobs, int n_jobs);
 
 /* Drafters for worker_config.only_drafter. The first two look the answer up in finished jobs. */

@@ -19,9 +19,9 @@ typedef struct {
     bool parked;      /* A pool and a horizon so small that requests are parked. */
     bool paused;      /* Each request is paused and resumed on its way. */
     bool handed_over; /* Each request is cancelled on its way, and submitted again with its output so far. */
+    bool in_brief;
     int speculation;  /* 0 is off, AUTO adapts, and any other number is a fixed depth. */
     drafter *drafter; /* In place of the model's own. */
-    bool in_brief;
 } condition;
 
 static const condition baseline = {"alone", .alone = true};
@@ -46,6 +46,7 @@ static const condition conditions[] = {
     {"c8, speculation 1", .speculation = 1},
     {"c8, speculation 4, chunks of 7, cached", .speculation = 4, .max_chunk = 7, .cached = true},
     {"c8, speculation 7", .speculation = 7},
+    {"c8, speculation 4, parked", .speculation = 4, .parked = true},
     {"c8, true drafts, 1 thread", .speculation = 7, .drafter = draft_truth, .n_threads = 1},
     {"c8, true drafts, steps of 12 rows", .speculation = 7, .drafter = draft_truth, .max_rows = 12},
     {"c8, half-true drafts, paused, cached", .speculation = 4, .drafter = draft_half_truth, .paused = true,
@@ -60,11 +61,13 @@ typedef struct {
     int quantization;
     bool brief; /* On CUDA, whose emulator is slow, only the conditions that are `in_brief`. */
     int kv_cache_dtype;
+    bool has_head; /* Trained, with an MTP head. It takes only the conditions that speculate. */
 } model;
 
 static const model models[] = {
     {FIXTURES "/tiny-hybrid", .brief = false},
     {FIXTURES "/tiny-llama", .brief = false},
+    {FIXTURES "/tiny-mtp", .has_head = true},
     {FIXTURES "/quantised/fp8", .brief = true},
     {FIXTURES "/quantised/gptq", .brief = true},
     {FIXTURES "/quantised/compressed-zeros", .brief = true},
@@ -122,16 +125,6 @@ static worker_config config_for(const condition *c) {
     return config;
 }
 
-/* The smallest pool that holds two states and the longest request. */
-static uint64_t tight_pool(worker_config config) {
-    rig r;
-    rig_start(&r, config);
-    const Pb__Card *card = engine_card(r.engine);
-    uint64_t n_bytes = (DIV_UP(card->max_model_len, card->page_tokens) + 2 * card->state_pages + 1) * card->page_bytes;
-    rig_stop(&r);
-    return n_bytes;
-}
-
 static void disturb(rig *r, const condition *c, job *j) {
     if (j->finish) return;
     if (c->paused) {
@@ -145,25 +138,32 @@ static void disturb(rig *r, const condition *c, job *j) {
     }
 }
 
+static bool all_are_decoding(const condition *c, const job *jobs) {
+    for (int i = 0; i < N_JOBS; i++)
+        if (!jobs[i].n_steps) return false;
+    return !c->parked && !c->paused && !c->handed_over; /* These compute a prompt again. */
+}
+
 static void run_round(rig *r, const condition *c, job *jobs) {
     make_jobs(jobs);
     for (int i = 0; i < N_JOBS; i++) {
         rig_submit(r, &jobs[i]);
         while (c->alone && rig_step(r)) continue;
     }
-    for (int step = 0; rig_step(r); step++)
+    for (int step = 0; all_are_decoding(c, jobs) ? rig_decode(r) : rig_step(r); step++)
         if (step < N_JOBS) disturb(r, c, &jobs[step]);
 }
 
 static void gives_the_same_bytes(void **state) {
     const condition *c = *state;
     worker_config config = config_for(c);
-    if (c->parked) config.pool_bytes = tight_pool(config);
+    if (c->parked) config.pool_bytes = rig_tight_pool(config);
     rig r;
     rig_start(&r, config);
     for (int round = 0; round <= c->cached; round++) {
         job jobs[N_JOBS];
         run_round(&r, c, jobs);
+        size_t n_accepted = 0;
         for (int i = 0; i < N_JOBS; i++) {
             assert_int_equal(jobs[i].finish, expected[i].finish);
             assert_int_equal(jobs[i].bytes.len, expected[i].bytes.len);
@@ -171,9 +171,14 @@ static void gives_the_same_bytes(void **state) {
                 fail_msg("request %d differs in round %d", i, round);
             if (round && !c->parked && jobs[i].submit.n_prompt > 16)
                 assert_true(jobs[i].cached_tokens + 16 >= jobs[i].submit.n_prompt);
-            if (c->drafter == draft_truth) assert_true(jobs[i].n_steps < jobs[i].tokens.n - jobs[i].submit.n_prompt);
+            size_t n_saved = jobs[i].tokens.n - jobs[i].submit.n_prompt - jobs[i].n_steps;
+            if (c->drafter == draft_truth) assert_true(n_saved > 0);
+            n_accepted += n_saved;
             job_free(&jobs[i]);
         }
+        /* Drafts stay inside a request's reservation, which leaves few where requests are parked. */
+        if (subject->has_head && c->speculation > 0 && !c->drafter)
+            assert_true(n_accepted >= (c->parked ? 1 : 2 * N_JOBS));
     }
     if (c->parked) assert_true(engine_load(r.engine).parks > 0);
     rig_stop(&r);
@@ -194,12 +199,16 @@ static int free_baseline(void **state __attribute__((unused))) {
     return 0;
 }
 
+static bool applies(const condition *c) {
+    if (subject->has_head && (!c->speculation || (c->drafter && !harness_on_cpu()))) return false;
+    return harness_on_cpu() || (!c->n_threads && (c->in_brief || !subject->brief));
+}
+
 static int run_matrix(void) {
     struct CMUnitTest tests[COUNT_OF(conditions)];
     size_t n = 0;
     for (const condition *c = conditions; c < conditions + COUNT_OF(conditions); c++)
-        if (harness_on_cpu() || (!c->n_threads && (c->in_brief || !subject->brief)))
-            tests[n++] = (struct CMUnitTest){c->name, gives_the_same_bytes, NULL, NULL, (void *)c};
+        if (applies(c)) tests[n++] = (struct CMUnitTest){c->name, gives_the_same_bytes, NULL, NULL, (void *)c};
     return _cmocka_run_group_tests(subject->folder, tests, n, run_baseline, free_baseline);
 }
 

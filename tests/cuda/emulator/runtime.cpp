@@ -2,6 +2,7 @@
 #include "tests/cuda/emulator/runtime.h"
 
 #include "common/util.h"
+#include "tests/cuda/emulator/counts.h"
 #include "tests/cuda/emulator/memory.h"
 
 #include <deque>
@@ -11,6 +12,8 @@
 #include <set>
 #include <utility>
 #include <vector>
+
+emu_counts emu_count;
 
 using work_list = std::vector<std::function<void()>>;
 
@@ -97,6 +100,7 @@ cudaError_t emu::enqueue(cudaStream_t stream, std::function<void()> work) {
     lock held(mutex);
     if (!streams.count(stream)) fail("work was queued on the default stream, or on one that is gone");
     if (stream->capture && stream->capture->invalid) return refuse(cudaErrorStreamCaptureInvalidated);
+    emu_count.queued += !stream->capture;
     if (stream->capture)
         stream->capture->work.push_back(std::move(work));
     else
@@ -226,7 +230,11 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n_bytes, cudaMemc
     if (!in_place(to, n_bytes, kind != cudaMemcpyDeviceToHost) ||
         !in_place(from, n_bytes, kind != cudaMemcpyHostToDevice))
         return refuse(cudaErrorInvalidValue);
-    return emu::enqueue(stream, [=] { memcpy(to, from, n_bytes); });
+    emu_count.uploads += kind == cudaMemcpyHostToDevice;
+    return emu::enqueue(stream, [=] {
+        memcpy(to, from, n_bytes);
+        emu_count.read_backs += kind == cudaMemcpyDeviceToHost;
+    });
 }
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t n_bytes, cudaStream_t stream) {
@@ -254,6 +262,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     lock held(mutex);
     if (spoils_capture()) return refuse(cudaErrorStreamCaptureUnsupported);
+    emu_count.waits++;
     drain(stream);
     return cudaSuccess;
 }
@@ -310,6 +319,7 @@ cudaError_t cudaGraphUpload(cudaGraphExec_t, cudaStream_t) { return cudaSuccess;
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t exec, cudaStream_t stream) {
     if (spoils_capture()) return refuse(cudaErrorStreamCaptureUnsupported);
+    emu_count.graph_launches++;
     return emu::enqueue(stream, [work = exec->work] {
         for (const auto &step : *work) step();
     });
