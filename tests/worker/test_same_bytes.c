@@ -11,10 +11,10 @@ enum { N_JOBS = 8, N_SHARED = 41, AUTO = -1 };
 
 typedef struct {
     const char *name;
-    bool alone;       /* One request at a time. */
     int max_chunk;    /* Rows of one request in a step. */
     int max_rows;     /* Rows of all requests in a step. */
     int n_threads;    /* A row that sets it is for the CPU. */
+    bool alone;       /* One request at a time. */
     bool cached;      /* Two rounds, with prefix caching on. The second must hit. */
     bool parked;      /* A pool and a horizon so small that requests are parked. */
     bool paused;      /* Each request is paused and resumed on its way. */
