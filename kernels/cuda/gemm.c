@@ -1,5 +1,6 @@
 #include "kernels/cuda/gemm.h"
 
+#include "common/log.h"
 #include "common/mem.h"
 #include "common/util.h"
 #include "kernels/cuda/fp8.h"
@@ -307,8 +308,10 @@ const cuda_gemm_plan *cuda_gemm_plan_for(cuda_gemm *g, cuda_gemm_shape shape, vo
         *plan = (cuda_gemm_plan){.next = g->plans, .shape = shape};
         if (!make_plan(g, plan, w, err)) return NULL;
         g->plans = plan;
+        if (!plan->usable)
+            log_warn("cuBLASLt gives no steady bits for a %d by %d matrix; using our own kernel, with slower prefill",
+                     shape.n, shape.k);
     }
-    if (!plan->usable) no_algorithms(&shape, err);
     return plan;
 }
 

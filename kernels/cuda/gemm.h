@@ -32,7 +32,7 @@ size_t cuda_gemm_version(void);
 size_t cuda_gemm_scratch_bytes(cuda_gemm_shape shape);
 
 /* The plan lasts as long as the device. The first call for a shape overwrites w, which has room for W.
- * If the library has no algorithm for a shape, whatever its max_rows, the plan is not usable and err says so. */
+ * If the library has no algorithm for a shape, whatever its max_rows, the plan is not usable. */
 const cuda_gemm_plan *cuda_gemm_plan_for(cuda_gemm *gemm, cuda_gemm_shape shape, void *w, errmsg *err);
 bool cuda_gemm_usable(const cuda_gemm_plan *plan);
 

@@ -10,7 +10,7 @@
 #include <stdio.h>
 
 /* cuBLASLt has the first shape.n rows: all of a matrix with no quantised part, or leading FP8 parts that suit it.
- * Our own kernels have the rest. */
+ * Our own kernels have the rest, and all of a matrix for which the library has no usable plan. */
 typedef struct {
     cuda_gemm_shape shape;
     bool glu;
@@ -84,11 +84,12 @@ static size_t packed_at(int n_fp8, int k) { return ROUND_UP(cuda_fp8_weight_byte
 
 /* Enough whether or not cuBLASLt turns out to have an algorithm. */
 static size_t weight_bytes(const cuda_device *d, const op_matrix_desc *desc) {
-    if (!is_quantised(desc)) return bf16_bytes(desc);
     packed_matrix unused;
+    size_t whole = packed_plan(&unused, desc);
+    if (!is_quantised(desc)) return MAX(bf16_bytes(desc), whole);
     int n_fp8 = library_fp8_rows(d, desc);
     op_matrix_desc rest = parts_after(desc, n_fp8);
-    size_t divided = packed_at(n_fp8, desc->k) + packed_plan(&unused, &rest), whole = packed_plan(&unused, desc);
+    size_t divided = packed_at(n_fp8, desc->k) + packed_plan(&unused, &rest);
     return MAX(divided, whole);
 }
 
@@ -96,26 +97,24 @@ uint64_t cuda_matrix_bytes(op_device *dev, const op_matrix_desc *desc) {
     return cuda_footprint(weight_bytes(cuda_of(dev), desc));
 }
 
-static bool load_bf16(cuda_device *d, matrix *m, const op_matrix_desc *desc, errmsg *err) {
-    if (!(m->plan = cuda_gemm_plan_for(d->gemm, m->shape, m->w, err)) || !cuda_gemm_usable(m->plan)) return false;
-    cuda_staging_send(d->staging, m->w, desc);
-    return true;
-}
-
-static void note_own_fp8(cuda_device *d, const cuda_gemm_shape *s) {
-    char shape[32];
+static void note_own_kernels(cuda_device *d, const cuda_gemm_shape *s) {
+    char shape[40];
     size_t n = strlen(d->numerics);
-    snprintf(shape, sizeof shape, ", not %dx%d", s->n, s->k);
+    snprintf(shape, sizeof shape, ", %snot %dx%d", s->fp8 ? "" : "BF16 ", s->n, s->k);
     if (!strstr(d->numerics, shape)) snprintf(d->numerics + n, sizeof d->numerics - n, "%s", shape);
 }
 
-static bool load_quantised(cuda_device *d, matrix *m, const op_matrix_desc *desc, errmsg *err) {
-    if (m->shape.fp8 && !(m->plan = cuda_gemm_plan_for(d->gemm, m->shape, m->w, err))) return false;
+static bool load(cuda_device *d, matrix *m, const op_matrix_desc *desc, errmsg *err) {
+    if (m->shape.n && !(m->plan = cuda_gemm_plan_for(d->gemm, m->shape, m->w, err))) return false;
     if (m->plan && !cuda_gemm_usable(m->plan)) {
-        note_own_fp8(d, &m->shape);
+        note_own_kernels(d, &m->shape);
         m->plan = NULL;
         m->shape.n = 0;
         m->shape.fp8 = false;
+    }
+    if (m->plan && !m->shape.fp8) {
+        cuda_staging_send(d->staging, m->w, desc);
+        return true;
     }
     if (m->plan) cuda_staging_send_fp8(d->staging, m->w, desc, m->shape.n);
     op_matrix_desc rest = parts_after(desc, m->shape.n);
@@ -136,7 +135,7 @@ op_matrix *cuda_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *e
         m->shape.fp8 = m->shape.n > 0;
     }
     if (!fit_to_scratch(d, &m->shape, err) || !(m->w = cuda_alloc(dev, weight_bytes(d, desc), err)) ||
-        !(is_quantised(desc) ? load_quantised : load_bf16)(d, m, desc, err))
+        !load(d, m, desc, err))
         return NULL;
     if (!d->failed) return (op_matrix *)m;
     *err = d->failure;

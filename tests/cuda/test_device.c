@@ -8,10 +8,6 @@
 
 #include <stdlib.h>
 
-#if EMULATED
-#include <cublasLt.h>
-#endif
-
 enum { HIDDEN = 256, MAX_ROWS = 300, MAX_SAMPLES = 5 };
 
 static const op_shape SHAPE = {.hidden = HIDDEN,
@@ -224,14 +220,6 @@ TEST(refusals_name_the_cause) {
     shape.hidden = 32768;
     assert_false(cuda->prepare(dev, &shape, &err));
     assert_says("hidden size");
-#if EMULATED
-    open_with(&SHAPE);
-    emu_cublas_only_unsteady = true;
-    op_matrix *m = random_matrix(OP_MATRIX_PLAIN, 16, 5);
-    emu_cublas_only_unsteady = false;
-    assert_null(m);
-    assert_says("the same bits in every batch");
-#endif
 }
 
 int main(void) {

@@ -4,7 +4,7 @@
 #include "common/mem.h"
 #include "common/random_part.h"
 #include "common/util.h"
-#include "kernels/ops.h"
+#include "kernels/check/check.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -169,6 +169,21 @@ TEST(hopper_gives_fp8_to_the_library_where_an_algorithm_verifies) {
     emu_cublas_only_unsteady = false;
 }
 
+TEST(bf16_goes_to_our_kernel_where_no_algorithm_verifies) {
+    op_shape shape = SHAPE;
+    shape.hidden = 144;
+    shape.intermediate = 48;
+    shape.max_rows = 20;
+    emu_cublas_only_unsteady = true;
+    for (int i = 0; i < 2; i++)
+        SUCCEEDS(op_check(cuda, &(op_options){0}, &shape, &(op_check_config){.only = i ? "matmul" : "embed"}, &err));
+    static const uint16_t zeros[256];
+    op_part part = op_plain_part(OP_BF16, 16, zeros, 0);
+    SUCCEEDS(cuda->matrix_new(dev, &(op_matrix_desc){OP_MATRIX_PLAIN, 16, 256, 1, {part}}, &err));
+    assert_numerics_end(", BF16 not 16x256");
+    emu_cublas_only_unsteady = false;
+}
+
 TEST(other_cards_keep_fp8_from_the_library) {
     close_device(NULL);
     emu_architecture = 80;
@@ -199,6 +214,7 @@ int main(void) {
         ON_DEVICE(a_table_that_loads_in_several_batches_is_exact),
 #if EMULATED
         ON_DEVICE(hopper_gives_fp8_to_the_library_where_an_algorithm_verifies),
+        ON_DEVICE(bf16_goes_to_our_kernel_where_no_algorithm_verifies),
         ON_DEVICE(other_cards_keep_fp8_from_the_library),
 #else
         ON_DEVICE(the_27b_shapes_multiply),
