@@ -7,7 +7,7 @@
 static void check(op_shape shape, op_check_config config) {
     shape.eps = 1e-6f;
     shape.max_rows = 2048;
-    shape.max_seqs = shape.max_samples = 64;
+    shape.max_seqs = shape.max_samples = shape.max_draft_rows = 64;
     errmsg err;
     if (!op_check(op_backend_cuda(), &(op_options){0}, &shape, &config, &err)) fail_msg("%s", err.text);
 }
@@ -16,6 +16,7 @@ static void check(op_shape shape, op_check_config config) {
 #define SHAPE(hidden, intermediate, n_vocab, ...) ((op_shape){hidden, intermediate, n_vocab, .attention = __VA_ARGS__})
 #define SHORT ((op_check_config){.max_positions = 70})
 #define WHOLE ((op_check_config){0})
+#define DRAFTING ((op_check_config){.layouts = 1u << LAYOUT_INT8 | 1u << LAYOUT_INT4}) /* With an MTP head. */
 
 TEST(small_hybrid) { check(SHAPE(128, 272, 1003, {4, 2, 32, 8, true}, {2, 6, 32, 32}), WHOLE); }
 TEST(small_qwen_27b) { check(SHAPE(1040, 48, 200, {6, 1, 256, 64, true}, {1, 3, 128, 128}), SHORT); }
@@ -44,8 +45,8 @@ TEST(small_layouts) {
 }
 
 #if !EMULATED
-TEST(whole_qwen_27b) { check(SHAPE(5120, 17408, 248320, {24, 4, 256, 64, true}, {16, 48, 128, 128}), WHOLE); }
-TEST(whole_qwen_0_8b) { check(SHAPE(1024, 3584, 248320, {8, 2, 256, 64, true}, {16, 16, 128, 128}), WHOLE); }
+TEST(whole_qwen_27b) { check(SHAPE(5120, 17408, 248320, {24, 4, 256, 64, true}, {16, 48, 128, 128}), DRAFTING); }
+TEST(whole_qwen_0_8b) { check(SHAPE(1024, 3584, 248320, {8, 2, 256, 64, true}, {16, 16, 128, 128}), DRAFTING); }
 TEST(whole_smollm2) { check(SHAPE(576, 1536, 49152, {9, 3, 64, 64, false}), WHOLE); }
 #endif
 
