@@ -143,7 +143,12 @@ TEST(the_head_matches_pytorch) {
 
 TEST(the_quantised_head_stays_close) { assert_drafts_match(rig_start, 0.01, 0.03); }
 
-/* ---- Against itself ---- */
+/* ---- Against itself ----
+ *
+ * The head's KV at a position comes from one of two matrices, k|v or q|k|v, as the rounds happen to end. These tests
+ * compare bits, so the two must add in one order. Quantised, they are our own kernels' on every device, and at this
+ * hidden size a card does not split them. cuBLASLt, or a wider model, may give drafts that differ in their last bits.
+ */
 
 static void sampled_job(job *j, const uint32_t *prompt, uint32_t n_prompt, uint32_t max_tokens) {
     job_init(j, prompt, n_prompt, max_tokens);
