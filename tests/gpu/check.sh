@@ -12,7 +12,7 @@ usage() {
     cat <<EOT
 Usage: ./dev gpu-check [--bundle | --logs FOLDER]
 
-Runs the kernel tests, compute-sanitizer, tiny-model parity, the same-bytes matrix and timings, within 8 minutes.
+Runs a default start, the kernel tests, parity, the same-bytes matrix, timings and compute-sanitizer, within 8 minutes.
 It builds $BUNDLE/ first if that is absent.
 
   --bundle       Only build $BUNDLE/, afresh. Copy it with the repository to a machine with a GPU.
@@ -87,20 +87,24 @@ sanitize() {
         "$BUNDLE/bin/test_card_ops" 'small_*'
 }
 
+# The most informative stages come first, since the deadline may cut the last ones off.
 run_stages() {
     local name long=(--prefill 0 --context 130000 --concurrency 1 --max-model-len 131072)
+    # A worker's default start: the self-check, every product's plan, the whole pool and every graph.
+    steps defaults 120 --speculation auto --prefill 8192 --context 1024 --concurrency 1,8,32
     # These take little memory and are not timed, so they share the card.
     for name in device heads layouts ops sample; do stage "$name" 130 "$BUNDLE/bin/test_card_$name" & done
-    for name in memcheck racecheck synccheck; do sanitize "$name" & done
     wait
     stage parity 40 "$BUNDLE/bin/test_parity" cuda
     stage mtp 30 "$BUNDLE/bin/test_mtp" cuda
     stage same-bytes 80 "$BUNDLE/bin/test_same_bytes" cuda
-    timing operations 80 "$BUNDLE/bin/bench_card"
     steps steps 120 --speculation off --prefill 8192 --context 1024
-    steps rounds 70 --speculation 7 --prefill 0 --context 1024
+    timing operations 80 "$BUNDLE/bin/bench_card"
     steps steps-fp8 60 --dummy-format fp8 --speculation off --prefill 8192 --context 1024
     steps steps-int4 60 --dummy-format gptq --speculation off --prefill 8192 --context 1024
+    steps rounds 70 --speculation 7 --prefill 0 --context 1024
+    for name in memcheck racecheck synccheck; do sanitize "$name" & done
+    wait
     steps int4-130k 100 --dummy-format gptq --speculation off "${long[@]}"
     steps fp8-130k 100 --dummy-format fp8 --speculation off "${long[@]}" --kv-cache-dtype fp8
     steps rounds-130k 100 --speculation 7 "${long[@]}"
