@@ -8,7 +8,7 @@
 
 extern const op_backend cpu_backend_wide; /* Portable code with AVX-512's vectors and VNNI's 32-bit sums. */
 
-enum { N = 48, K = 768, ROWS = 150 };
+enum { N = 48, K = 1280, ROWS = 150 };
 
 static float x[ROWS][K], y[ROWS][N], weights[N][K];
 
@@ -28,6 +28,10 @@ static void multiply(const op_backend *backend, int n_threads, op_part part, int
     assert_non_null(w);
     backend->matmul(dev, y[first_row], x[first_row], w, n_rows);
     backend->close(dev);
+}
+
+static void multiply_and_read(const op_backend *backend, op_part part, int n_rows) {
+    multiply(backend, 1, part, 0, n_rows);
     op_part_read(&part, (layout_span){0, N, 0, K}, weights[0]);
 }
 
@@ -61,10 +65,12 @@ static void unpack_largest_codes(const op_part *part, layout_span span, const la
 static void assert_no_sum_overflows(const op_backend *backend) {
     uint64_t rng = 1;
     for (int r = 0; r < 32; r++)
-        for (int i = 0; i < K; i++) x[r][i] = (r % 2 ? -1.0f : 1) * (1 + rng_signed(&rng) * (float)((r & ~1) * r) / 1024);
+        for (int i = 0; i < K; i++)
+            x[r][i] = (r % 2 ? -1.0f : 1) * (1 + rng_signed(&rng) * (float)((r & ~1) * r) / 1024);
     for (layout_kind kind = LAYOUT_INT8; kind < LAYOUT_KINDS; kind++) {
         if (kind == LAYOUT_FP8) continue;
-        multiply(backend, 1, (op_part){.n_rows = N, .layout = layout_of(kind), .unpack = unpack_largest_codes}, 0, 32);
+        multiply_and_read(backend, (op_part){.n_rows = N, .layout = layout_of(kind), .unpack = unpack_largest_codes},
+                          32);
         for (int r = 0; r < 32; r++)
             if (!(fabs(y[r][0] / exact_product(x[r], 0) - 1) < 1e-3))
                 fail_msg("%s, row %d: %g, not %g", layout_name(kind), r, y[r][0], exact_product(x[r], 0));
@@ -113,7 +119,7 @@ static void assert_rounding_is_fine(const op_backend *backend) {
                                           : shape == 2           ? 30
                                                                  : 1000);
         for (size_t i = 0; i < COUNT_OF(kinds); i++) {
-            multiply(backend, 1, random_part(layout_of(kinds[i]), N, 3), 0, 64);
+            multiply_and_read(backend, random_part(layout_of(kinds[i]), N, 3), 64);
             double ratio = error_against_blocks_of_32(64);
             if (!(ratio < 1.1))
                 fail_msg("%s, shape %d: %.2f times the squared error", layout_name(kinds[i]), shape, ratio);
@@ -136,8 +142,8 @@ static void assert_rows_are_independent(const op_backend *backend) {
         memcpy(together, y, sizeof y);
         for (int n = 0; n < N; n++) assert_true(y[1][n] == 0 && !isfinite(y[2][n]) && !isfinite(y[3][n]));
         memset(y, 0, sizeof y);
-        multiply(backend, 1, part, 4, ROWS - 5);
-        multiply(backend, 2, part, ROWS - 1, 1);
+        for (int row = 4, n_rows = 1; row < ROWS; row += n_rows++)
+            multiply(backend, 1, part, row, MIN(n_rows, ROWS - row));
         assert_memory_equal(y[4], together[4], (ROWS - 4) * sizeof *y);
     }
 }

@@ -6,7 +6,7 @@
 #include "kernels/cpu/isa/strip_tile.h"
 
 enum {
-    STRETCH = 2 * LAYOUT_SUPER_GROUP, /* Columns. */
+    STRETCH = (LANES > 8 ? 2 : 4) * LAYOUT_SUPER_GROUP, /* Columns: about 20 KiB, decoded. */
     LEAD_BYTES = 1024,
     TASK_PRODUCTS = 1 << 20,
     TASKS_PER_THREAD = 16,
@@ -149,6 +149,7 @@ SPECIALISED void multiply_decoded(coding c, int height, const stretch *w, tile_r
     const char *left = (const char *)w->groups;
     for (int n = w->n_columns; n; n -= c.group_steps * STEP, x.records += record_bytes(c)) {
         const char *right = left + decoded_group_bytes(c);
+        UNROLLED for (int r = 0; r < height; r++) __builtin_prefetch(x.records + (height + r) * x.stride);
         tile_sums products;
         multiply_group(t, x, (const char *[]){left + sizeof(group_scales), right + sizeof(group_scales)}, 0, &products);
         add_products(t, x, (group_scales[]){*(const group_scales *)left, *(const group_scales *)right}, &products);
@@ -159,18 +160,21 @@ SPECIALISED void multiply_decoded(coding c, int height, const stretch *w, tile_r
 /* A tile's outputs are stored as soon as they are whole, so that their cache misses overlap the next tile. */
 INLINE void multiply_stretch(coding c, pair_work *p, const stretch *w) {
     const segment *s = p->job->s;
-    int n_rows = p->job->out.n_rows, n_tiles = DIV_UP(n_rows, HEIGHT), n_short = n_tiles * HEIGHT - n_rows;
+    int n_rows = p->job->out.n_rows, n_tiles = DIV_UP(n_rows, DECODED_HEIGHT);
+    int least_height = n_rows / n_tiles, n_taller = n_rows % n_tiles;
     size_t record_offset = w->first_column / (c.group_steps * STEP) * record_bytes(c);
     size_t ahead = 0, share = DIV_UP(s->pack_bytes * STRETCH, (size_t)s->k * n_tiles);
     for (int i = 0, row = 0; i < n_tiles; i++) {
         for (; ahead < (i + 1) * share; ahead += CACHE_LINE)
             for (int j = 0; j < PAIR; j++) prefetch(p->weights[j] + ahead);
         tile_rows x = rows_from(p, row, record_offset);
-        int height = i < n_short ? HEIGHT - 1 : HEIGHT;
-        if (height == HEIGHT)
-            multiply_decoded(c, HEIGHT, w, x);
+        int height = least_height + (i < n_taller);
+        if (height == DECODED_HEIGHT)
+            multiply_decoded(c, DECODED_HEIGHT, w, x);
+        else if (height == DECODED_HEIGHT - 1 || DECODED_HEIGHT == 2)
+            multiply_decoded(c, DECODED_HEIGHT - 1, w, x);
         else
-            multiply_decoded(c, HEIGHT - 1, w, x);
+            multiply_decoded(c, DECODED_HEIGHT - 2, w, x);
         if (w->first_column + w->n_columns == s->k) store_outputs(p, row, row + height);
         row += height;
     }

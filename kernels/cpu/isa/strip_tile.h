@@ -7,7 +7,8 @@
 
 #include "kernels/cpu/isa/rounded.h"
 
-enum { PAIR = 2, HEIGHT = LANES > 4 ? 4 : 2 }; /* Portable dot products need registers of their own. */
+/* The most rows in a tile of packed weights and of decoded ones, as registers allow. */
+enum { PAIR = 2, HEIGHT = LANES > 4 ? 4 : 2, DECODED_HEIGHT = LANES > 4 ? 5 : 2 };
 
 typedef vec pair[PAIR];
 
@@ -25,7 +26,7 @@ typedef struct {
 } tile_rows;
 
 typedef struct {
-    uvec at[HEIGHT][PAIR];
+    uvec at[DECODED_HEIGHT][PAIR];
 } tile_sums;
 
 INLINE vec as_floats(uvec v) { return __builtin_convertvector((ivec)v, vec); }
