@@ -2,6 +2,7 @@
 #include "common/file.h"
 #include "common/log.h"
 #include "common/util.h"
+#include "model/checkpoint/gguf/file.h"
 #include "model/checkpoint/source.h"
 #include "model/checkpoint/texts.h"
 #include "model/text/tokenizer.h"
@@ -179,6 +180,137 @@ TEST(a_span_unpacks_as_it_does_within_the_whole) {
     s->close(s);
 }
 
+/* ---- Fused tensors ---- */
+
+typedef struct {
+    const char *name;
+    int layer;
+    struct {
+        weight_role role;
+        const char *name;
+    } pieces[4]; /* Top first, and ending at one with no name. */
+} fusion;
+
+static const fusion fusions[] = {
+    {"blk.1.attn_qkv.weight",
+     1,
+     {{ROLE_Q, "blk.1.attn_q.weight"}, {ROLE_K, "blk.1.attn_k.weight"}, {ROLE_V, "blk.1.attn_v.weight"}}},
+    {"blk.2.attn_qkv_gate.weight",
+     2,
+     {{ROLE_GDN_QKV, "blk.2.attn_qkv.weight"}, {ROLE_GDN_Z, "blk.2.attn_gate.weight"}}},
+    {"blk.0.ssm_beta_alpha.weight", 0, {{ROLE_GDN_B, "blk.0.ssm_beta.weight"}, {ROLE_GDN_A, "blk.0.ssm_alpha.weight"}}},
+};
+
+/* Appends, as floats, what a model gives for a role whose tensor has this shape. */
+static void add_values(buf *out, const char *path, weight_id id, const tensor *t) {
+    errmsg err;
+    model_config c = config_of(path);
+    weight_source *s = source_open(path, &c, &err);
+    op_part part;
+    int n_rows = (int)t->shape[0], n_columns = (int)t->shape[1];
+    if (!s->matrix(s, id, n_rows, n_columns, &part, &err)) fail_msg("%s", err.text);
+    size_t n_bytes = sizeof(float) * n_rows * n_columns;
+    op_part_read(&part, (layout_span){0, n_rows, 0, n_columns}, (float *)buf_room(out, n_bytes));
+    out->len += n_bytes;
+    s->close(s);
+}
+
+typedef struct {
+    buf header, data;
+    uint64_t n_tensors;
+} gguf_writer;
+
+static void add_number(buf *out, uint64_t value, size_t n_bytes) { buf_add(out, &value, n_bytes); }
+
+static void pad(buf *out) {
+    while (out->len % 32) buf_putc(out, 0);
+}
+
+static void add_tensor(gguf_writer *w, const gguf_tensor *g) {
+    uint32_t type = 0;
+    while (gguf_type_find(type, &(errmsg){0}) != g->type) type++;
+    add_number(&w->header, strlen(g->t.name), 8);
+    buf_puts(&w->header, g->t.name);
+    add_number(&w->header, g->t.n_dims, 4);
+    for (int i = g->t.n_dims; i--;) add_number(&w->header, g->t.shape[i], 8);
+    add_number(&w->header, type, 4);
+    add_number(&w->header, w->data.len, 8);
+    buf_add(&w->data, g->t.data, g->t.n_bytes);
+    pad(&w->data);
+    w->n_tensors++;
+}
+
+/* Pieces of one type keep it, and others become F32. The last piece is written n_last times. */
+static void add_fused(gguf_writer *w, const gguf_file *f, const fusion *how, int n_last) {
+    gguf_tensor fused = *gguf_file_find(f, how->pieces[0].name);
+    bool mixed = gguf_file_find(f, how->pieces[1].name)->type != fused.type;
+    buf data = {0};
+    fused.t.shape[0] = 0;
+    for (int i = 0; how->pieces[i].name; i++) {
+        const tensor *t = &gguf_file_find(f, how->pieces[i].name)->t;
+        for (int n = how->pieces[i + 1].name ? 1 : n_last; n--; fused.t.shape[0] += t->shape[0]) {
+            if (mixed)
+                add_values(&data, HYBRID, (weight_id){how->pieces[i].role, how->layer}, t);
+            else
+                buf_add(&data, t->data, t->n_bytes);
+        }
+    }
+    if (mixed) fused.type = gguf_type_find(0, &(errmsg){0});
+    fused.t.name = how->name;
+    fused.t.data = data.data;
+    fused.t.n_bytes = data.len;
+    add_tensor(w, &fused);
+    buf_free(&data);
+}
+
+static const char *write_fused(const char *folder, const gguf_file *f, const fusion *how, int n_last) {
+    size_t n;
+    const gguf_tensor *tensors = gguf_file_tensors(f, &n), *first = tensors;
+    for (size_t i = 0; i < n; i++)
+        if ((const char *)tensors[i].t.data < (const char *)first->t.data) first = &tensors[i];
+    gguf_writer w = {.header = contents(HYBRID)};
+    const char *table = memmem(w.header.data, w.header.len, first->t.name, strlen(first->t.name));
+    buf_truncate(&w.header, table - w.header.data - sizeof(uint64_t));
+
+    for (size_t i = 0; i < n; i++) {
+        bool is_piece = false;
+        for (int j = 0; how->pieces[j].name; j++) is_piece |= !strcmp(how->pieces[j].name, tensors[i].t.name);
+        if (!is_piece) add_tensor(&w, &tensors[i]);
+    }
+    add_fused(&w, f, how, n_last);
+    memcpy(w.header.data + 8, &w.n_tensors, sizeof w.n_tensors);
+    pad(&w.header);
+    buf_add(&w.header, w.data.data, w.data.len);
+    scratch_write(folder, "fused.gguf", w.header.data, w.header.len);
+    buf_free(&w.header);
+    buf_free(&w.data);
+    return scratch_path(folder, "fused.gguf");
+}
+
+TEST(a_fused_tensor_gives_the_same_matrices) {
+    errmsg err;
+    gguf_file *f = gguf_file_open(HYBRID, &err);
+    for (const fusion *how = fusions; how < fusions + COUNT_OF(fusions); how++) {
+        const char *path = write_fused(*state, f, how, 1);
+        if (!loads(path, &err)) fail_msg("%s", err.text);
+        for (int i = 0; how->pieces[i].name; i++) {
+            weight_id id = {how->pieces[i].role, how->layer};
+            const tensor *t = &gguf_file_find(f, how->pieces[i].name)->t;
+            buf apart = {0}, fused = {0};
+            add_values(&apart, HYBRID, id, t);
+            add_values(&fused, path, id, t);
+            assert_memory_equal(fused.data, apart.data, apart.len);
+            buf_free(&apart);
+            buf_free(&fused);
+        }
+        assert_refused(write_fused(*state, f, how, 0), "rows, but the metadata calls for");
+        assert_refused(write_fused(*state, f, how, 2), "rows, but the metadata calls for");
+    }
+    gguf_file_close(f);
+}
+
+/* ---- Damage ---- */
+
 TEST(faults_are_named) {
     static const struct {
         const char *file;
@@ -240,6 +372,7 @@ int main(void) {
         SCRATCH_TEST(each_pre_tokenizer_brings_its_own_settings),      cmocka_unit_test(the_mtp_block_is_found),
         cmocka_unit_test(a_span_unpacks_as_it_does_within_the_whole),  SCRATCH_TEST(faults_are_named),
         SCRATCH_TEST(a_split_set_needs_every_part_under_its_own_name), SCRATCH_TEST(a_file_cut_anywhere_says_so),
+        SCRATCH_TEST(a_fused_tensor_gives_the_same_matrices),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

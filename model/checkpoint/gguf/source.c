@@ -1,20 +1,28 @@
 /* A GGUF file's tensors by role. Its converter has already made the norms plain factors and A_log a decay. */
 #include "common/mem.h"
+#include "common/util.h"
 #include "model/checkpoint/fields.h"
 #include "model/checkpoint/gguf.h"
 #include "model/checkpoint/gguf/file.h"
 
+#include <inttypes.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+enum { MAX_PIECES = 3 };
+
+/* A whole tensor, or some rows of a fused one. */
 typedef struct {
     const gguf_tensor *stored;
+    int piece;
+    bool fused;
+    int n_rows; /* 0 until it is used. */
+    const uint8_t *rows;
     size_t row_bytes;
-    int paired_rows; /* The head size, if the rows that RoPE pairs are stored side by side; else 0. */
-    char *reordered; /* Such a plain matrix's rows in Ballast's order, until it is released. */
-    bool used;
+    int paired_rows;     /* The head size, if the rows that RoPE pairs are stored side by side; else 0. */
+    uint8_t *reordered;  /* Such a plain matrix's rows in Ballast's order, until it is released. */
     atomic_bool damaged; /* Set when unpacking meets a scale that is not a finite number. */
 } weight;
 
@@ -25,7 +33,7 @@ typedef struct {
     gguf_file *file;
     const gguf_tensor *tensors;
     size_t n_tensors;
-    weight *weights; /* One for each tensor. */
+    weight (*weights)[MAX_PIECES]; /* For each tensor. */
     bool is_llama;
 } gguf_source;
 
@@ -59,6 +67,18 @@ static const char *const names[ROLE_COUNT] = {
     [ROLE_GDN_NORM] = "ssm_norm.weight",
 };
 
+/* A converter may stack the matrices that read one input. Piece 0 is at the top, and the others, which have equal
+ * sizes, count from the bottom. */
+static const struct {
+    const char *name;
+    int piece;
+} fusions[ROLE_COUNT] = {
+    [ROLE_Q] = {"attn_qkv.weight", 0},           [ROLE_K] = {"attn_qkv.weight", 2},
+    [ROLE_V] = {"attn_qkv.weight", 1},           [ROLE_GDN_QKV] = {"attn_qkv_gate.weight", 0},
+    [ROLE_GDN_Z] = {"attn_qkv_gate.weight", 1},  [ROLE_GDN_B] = {"ssm_beta_alpha.weight", 0},
+    [ROLE_GDN_A] = {"ssm_beta_alpha.weight", 1},
+};
+
 typedef struct {
     char text[64];
 } tensor_name;
@@ -77,11 +97,20 @@ static tensor_name name_of(const gguf_source *s, weight_id id) {
 
 static weight *find(const gguf_source *s, weight_id id) {
     const gguf_tensor *g = gguf_file_find(s->file, name_of(s, id).text);
-    return g ? &s->weights[g - s->tensors] : NULL;
+    if (g || !fusions[id.role].name) return g ? s->weights[g - s->tensors] : NULL;
+    tensor_name name;
+    snprintf(name.text, sizeof name.text, "blk.%d.%s", id.layer, fusions[id.role].name);
+    if (!(g = gguf_file_find(s->file, name.text))) return NULL;
+    weight *w = &s->weights[g - s->tensors][fusions[id.role].piece];
+    w->fused = true;
+    return w;
 }
 
-static bool has_shape(const tensor *t, int n_rows, int n_columns) {
-    return t->n_dims <= 2 && t->shape[0] == n_rows && (t->n_dims == 2 ? t->shape[1] : 1) == n_columns;
+/* That a fused tensor's pieces fill it exactly is checked once all are known. */
+static bool has_shape(const weight *w, int n_rows, int n_columns) {
+    const tensor *t = &w->stored->t;
+    bool has_rows = w->fused ? t->shape[0] >= (int64_t)n_rows * MAX(w->piece, 1) : t->shape[0] == n_rows;
+    return t->n_dims <= 2 && has_rows && (t->n_dims == 2 ? t->shape[1] : 1) == n_columns;
 }
 
 static weight *use(gguf_source *s, weight_id id, int n_rows, int n_columns, errmsg *err) {
@@ -91,13 +120,15 @@ static weight *use(gguf_source *s, weight_id id, int n_rows, int n_columns, errm
         return NULL;
     }
     const gguf_tensor *g = w->stored;
-    if (!has_shape(&g->t, n_rows, n_columns)) {
+    if (!has_shape(w, n_rows, n_columns)) {
         err_set(err, "%s: tensor %s does not have the %d rows of %d that the metadata calls for", g->t.file, g->t.name,
                 n_rows, n_columns);
         return NULL;
     }
-    w->used = true;
-    w->row_bytes = g->t.n_bytes / n_rows;
+    size_t first_row = w->piece ? g->t.shape[0] - (int64_t)w->piece * n_rows : 0;
+    w->n_rows = n_rows;
+    w->row_bytes = g->t.n_bytes / g->t.shape[0];
+    w->rows = (const uint8_t *)g->t.data + first_row * w->row_bytes;
     w->paired_rows = s->is_llama && (id.role == ROLE_Q || id.role == ROLE_K) ? s->config->attention.head_dim : 0;
     return w;
 }
@@ -107,7 +138,7 @@ static const uint8_t *row_of(const weight *w, int row) {
         int in_head = row % w->paired_rows, half = w->paired_rows / 2;
         row += in_head % half * 2 + in_head / half - in_head;
     }
-    return (const uint8_t *)w->stored->t.data + row * w->row_bytes;
+    return w->rows + row * w->row_bytes;
 }
 
 static bool all_finite(const float *values, size_t n) {
@@ -133,7 +164,7 @@ static op_part part_of(weight *w, int n_rows) {
         w->reordered = mem_resize(NULL, n_rows, w->row_bytes);
         for (int r = 0; r < n_rows; r++) memcpy(w->reordered + r * w->row_bytes, row_of(w, r), w->row_bytes);
     }
-    return op_plain_part(type->plain_type, n_rows, w->paired_rows ? w->reordered : w->stored->t.data, w->row_bytes);
+    return op_plain_part(type->plain_type, n_rows, w->paired_rows ? w->reordered : w->rows, w->row_bytes);
 }
 
 static bool matrix(weight_source *base, weight_id id, int n_rows, int n_columns, op_part *part, errmsg *err) {
@@ -157,7 +188,7 @@ static bool values(weight_source *base, weight_id id, int n_rows, int n_columns,
 
 static void release(weight_source *base, weight_id id, tensor_digest *digest) {
     weight *w = find((gguf_source *)base, id);
-    if (digest) tensor_digest_add(digest, &w->stored->t);
+    if (digest && !w->piece) tensor_digest_add(digest, &w->stored->t);
     tensor_release(&w->stored->t);
     free(w->reordered);
     w->reordered = NULL;
@@ -178,8 +209,15 @@ static bool check_all_used(weight_source *base, errmsg *err) {
     const gguf_source *s = (gguf_source *)base;
     for (size_t i = 0; i < s->n_tensors; i++) {
         const gguf_tensor *g = &s->tensors[i];
-        if (s->weights[i].damaged) return tensor_fail(&g->t, err, "a scale is not a finite number");
-        if (!s->weights[i].used && !may_go_unread(s, g->t.name))
+        int64_t n_used = 0;
+        for (const weight *w = s->weights[i]; w < s->weights[i] + MAX_PIECES; w++) {
+            if (w->damaged) return tensor_fail(&g->t, err, "a scale is not a finite number");
+            n_used += w->n_rows;
+        }
+        if (n_used && n_used != g->t.shape[0])
+            return tensor_fail(&g->t, err, "it has %" PRId64 " rows, but the metadata calls for %" PRId64,
+                               g->t.shape[0], n_used);
+        if (!n_used && !may_go_unread(s, g->t.name))
             return err_set(err, "%s: tensor %s has no place in a %s model", g->t.file, g->t.name,
                            s->config->architecture);
     }
@@ -188,7 +226,8 @@ static bool check_all_used(weight_source *base, errmsg *err) {
 
 static void close_source(weight_source *base) {
     gguf_source *s = (gguf_source *)base;
-    for (size_t i = 0; i < s->n_tensors; i++) free(s->weights[i].reordered);
+    for (size_t i = 0; i < s->n_tensors; i++)
+        for (int piece = 0; piece < MAX_PIECES; piece++) free(s->weights[i][piece].reordered);
     gguf_file_close(s->file);
     free(s->weights);
     free(s->path);
@@ -212,7 +251,9 @@ weight_source *gguf_source_open(const char *path, const model_config *config, er
     };
     s->tensors = gguf_file_tensors(file, &s->n_tensors);
     s->weights = mem_zalloc(s->n_tensors, sizeof *s->weights);
-    for (size_t i = 0; i < s->n_tensors; i++) s->weights[i].stored = &s->tensors[i];
+    for (size_t i = 0; i < s->n_tensors; i++)
+        for (int piece = 0; piece < MAX_PIECES; piece++)
+            s->weights[i][piece] = (weight){.stored = &s->tensors[i], .piece = piece};
     s->base.has_mtp = find(s, (weight_id){ROLE_MTP_STEM, 0});
     return &s->base;
 }
