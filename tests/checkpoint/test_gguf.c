@@ -330,6 +330,7 @@ TEST(faults_are_named) {
          {AFTER("feed_forward_length", NUMBER), "\140"},
          "blk.0.ffn_gate.weight does not have the 96 rows of 32"},
         {QWEN3, {AFTER("value_length", NUMBER), "\40"}, "qwen3.attention.value_length 32 is not supported"},
+        {HYBRID, {"general.sampling.top_k", 0, "prism.hadamard.version"}, "a Hadamard rotation"},
         {QWEN3, {"yarn", 0, "long"}, "qwen3.rope.scaling.type \"long\""},
         {QWEN3, {"gpt2", 0, "bert"}, "tokenizer.ggml.model \"bert\""},
         {QWEN3, {"qwen35", 0, "tekken"}, "tokenizer.ggml.pre \"tekken\" is not supported"},

@@ -46,6 +46,8 @@ static const char *read_architecture(translator *t) {
         {"qwen35", "Qwen3_5ForCausalLM"}, {"qwen3", "Qwen3ForCausalLM"}, {"llama", "LlamaForCausalLM"}};
     const json_t *name = field_get(t->metadata, "general.architecture"), *type = field_get(t->metadata, "general.type");
     if (type && !field_equals(type, "model")) field_refuse(t->r, "general.type", type, "; name the model's own file");
+    if (field_get(t->metadata, "prism.hadamard.version")) /* Its tensors' names, shapes and types give no sign. */
+        field_fail(t->r, "prism.hadamard.version: weights with a Hadamard rotation folded in are not supported");
     t->architecture = json_string_value(name);
     for (size_t i = 0; i < COUNT_OF(classes); i++)
         if (field_equals(name, classes[i][0])) return classes[i][1];
