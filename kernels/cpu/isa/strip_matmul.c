@@ -58,9 +58,9 @@ typedef struct {
     size_t lead, pace;
 } lookahead;
 
-SPECIALISED void multiply_packed(layout_kind kind, int height, const pair_work *p, tile_rows x, lookahead ahead) {
-    const block_map map = map_block(kind, p->job->s->layout);
-    const tile_shape t = {coding_of(kind), height, false};
+SPECIALISED void multiply_packed(weight_layout layout, int height, const pair_work *p, tile_rows x, lookahead ahead) {
+    const block_map map = map_block(layout.kind, layout);
+    const tile_shape t = {coding_of(layout.kind), height, false};
     const size_t unit_bytes = t.coding.bits * sizeof(vec), gap = p->weights[1] - p->weights[0];
     const char *block = p->weights[0], *next = block + ahead.lead;
     for (const char *end = block + p->job->s->pack_bytes; block < end; block += map.bytes) {
@@ -80,15 +80,24 @@ SPECIALISED void multiply_packed(layout_kind kind, int height, const pair_work *
     }
 }
 
-INLINE void multiply_packed_kind(layout_kind kind, int height, const pair_work *p, tile_rows x, lookahead ahead) {
+INLINE void multiply_any_height(weight_layout layout, int height, const pair_work *p, tile_rows x, lookahead ahead) {
     if (height == 1)
-        multiply_packed(kind, 1, p, x, ahead);
+        multiply_packed(layout, 1, p, x, ahead);
     else if (height == 2 || HEIGHT == 2)
-        multiply_packed(kind, 2, p, x, ahead);
+        multiply_packed(layout, 2, p, x, ahead);
     else if (height == 3)
-        multiply_packed(kind, 3, p, x, ahead);
+        multiply_packed(layout, 3, p, x, ahead);
     else
-        multiply_packed(kind, HEIGHT, p, x, ahead);
+        multiply_packed(layout, HEIGHT, p, x, ahead);
+}
+
+/* Blocks of one unit run a tenth faster when their size is a constant. */
+INLINE void multiply_packed_kind(layout_kind kind, int height, const pair_work *p, tile_rows x, lookahead ahead) {
+    const weight_layout layout = p->job->s->layout, smallest = {kind, UNIT, OP_F16};
+    if ((kind == LAYOUT_INT8 || kind == LAYOUT_INT4) && layout_equal(layout, smallest))
+        multiply_any_height(smallest, height, p, x, ahead);
+    else
+        multiply_any_height((weight_layout){kind, layout.group, layout.scale_type}, height, p, x, ahead);
 }
 
 /* One tile prefetches just ahead of itself. Two each prefetch half of the next pair. */
