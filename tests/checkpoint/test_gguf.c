@@ -180,6 +180,28 @@ TEST(a_span_unpacks_as_it_does_within_the_whole) {
     s->close(s);
 }
 
+TEST(every_type_unpacks_to_the_values_of_the_gguf_package) {
+    errmsg err;
+    gguf_file *f = gguf_file_open(FIXTURES "/gguf-blocks/blocks.gguf", &err);
+    if (!f) fail_msg("%s", err.text);
+    for (uint32_t id = 0; id < 256; id++) {
+        const gguf_type *type = gguf_type_find(id, &err);
+        if (!type || type->layout == LAYOUT_PLAIN) continue;
+        char *name = mem_printf("%s.values", type->name);
+        const gguf_tensor *blocks = gguf_file_find(f, type->name), *values = gguf_file_find(f, name);
+        assert_true(blocks && values);
+        int n = (int)values->t.shape[1];
+        layout_rows row = layout_rows_new(1, n);
+        gguf_type_unpack(type, blocks->t.data, 0, n, &row, 0);
+        for (int i = 0; i < n; i++)
+            if (layout_value(layout_of(type->layout), &row, i) != op_load(OP_F32, values->t.data, i))
+                fail_msg("value %d of %s differs", i, type->name);
+        layout_rows_free(&row);
+        free(name);
+    }
+    gguf_file_close(f);
+}
+
 /* ---- Fused tensors ---- */
 
 typedef struct {
@@ -337,7 +359,7 @@ TEST(faults_are_named) {
         {QWEN3, {"<think>", 1, "\377"}, "a token or a merge is not UTF-8"},
         {QWEN3, {AFTER("eos_token_id", NUMBER + 1), "\77"}, "tokenizer.ggml.eos_token_id must be"},
         {QWEN3, {"blk.1.attn_q.weight", 4, "0"}, "tensor blk.0.attn_q.weight appears twice"},
-        {QWEN3, {AFTER("blk.0.attn_q.weight", MATRIX_TYPE), "\13"}, "blk.0.attn_q.weight: type Q3_K is not supported"},
+        {QWEN3, {AFTER("blk.0.attn_q.weight", MATRIX_TYPE), "\12"}, "blk.0.attn_q.weight: type Q2_K is not supported"},
         {QWEN3, {AFTER("blk.0.attn_q.weight", MATRIX_TYPE), "\177"}, "blk.0.attn_q.weight: type 127 is not"},
         {QWEN3, {AFTER("blk.0.attn_q.weight", MATRIX_TYPE), "\14"}, "its rows are not whole Q4_K blocks"},
         {QWEN3, {AFTER("blk.0.attn_q.weight", MATRIX_TYPE), "\2"}, "overlaps another or leaves a gap"},
@@ -369,11 +391,16 @@ TEST(a_file_cut_anywhere_says_so) {
 int main(void) {
     log_setup("test", LOG_LEVEL_ERROR);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_config_comes_from_the_metadata),          cmocka_unit_test(the_tokenizer_is_the_original),
-        SCRATCH_TEST(each_pre_tokenizer_brings_its_own_settings),      cmocka_unit_test(the_mtp_block_is_found),
-        cmocka_unit_test(a_span_unpacks_as_it_does_within_the_whole),  SCRATCH_TEST(faults_are_named),
-        SCRATCH_TEST(a_split_set_needs_every_part_under_its_own_name), SCRATCH_TEST(a_file_cut_anywhere_says_so),
+        cmocka_unit_test(the_config_comes_from_the_metadata),
+        cmocka_unit_test(the_tokenizer_is_the_original),
+        SCRATCH_TEST(each_pre_tokenizer_brings_its_own_settings),
+        cmocka_unit_test(the_mtp_block_is_found),
+        cmocka_unit_test(a_span_unpacks_as_it_does_within_the_whole),
+        SCRATCH_TEST(faults_are_named),
+        SCRATCH_TEST(a_split_set_needs_every_part_under_its_own_name),
+        SCRATCH_TEST(a_file_cut_anywhere_says_so),
         SCRATCH_TEST(a_fused_tensor_gives_the_same_matrices),
+        cmocka_unit_test(every_type_unpacks_to_the_values_of_the_gguf_package),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -88,6 +88,34 @@ static void unpack_q6_k(const uint8_t *block, layout_rows out) {
     }
 }
 
+/* The next two become 6-bit codes, which hold their values exactly. */
+
+/* qh[32], qs[64], the scales' low bits [8], their high bits [4], d. The values run from -4 to 3. */
+static void unpack_q3_k(const uint8_t *block, layout_rows out) {
+    *out.scales = half_at(block + 108);
+#pragma GCC unroll 16
+    for (int b = 0; b < 16; b++) {
+        int low = block[96 + b % 8] >> b / 8 * 4 & 15, high = block[104 + b % 4] >> b / 4 * 2 & 3, at = 16 * b;
+        out.sub_scales[b] = (int8_t)((low | high << 4) - 32);
+        bytes16 pairs = load(block + 32 + at / 128 * 32 + at % 32) >> at / 32 % 4 * 2 & 3;
+        store(out.codes + at, (pairs | (load(block + at % 32) >> at / 32 & 1) << 2) + (32 - 4));
+    }
+}
+
+/* d, the low bytes of 64 grid points, their ninth bits [8], signs [32], the scales [4]. A point gives four sizes. */
+static void unpack_iq3_s(const uint8_t *block, layout_rows out) {
+    static const uint16_t grid[512] = {
+#include "model/checkpoint/gguf/iq3_grid.inc"
+    };
+    *out.scales = half_at(block);
+    for (int b = 0; b < 16; b++) out.sub_scales[b] = (int8_t)(2 * (block[106 + b / 4] >> b / 2 % 2 * 4 & 15) + 1);
+    for (int p = 0; p < 64; p++) {
+        int point = grid[block[2 + p] | (block[66 + p / 8] >> p % 8 & 1) << 8], signs = block[74 + p / 2] >> p % 2 * 4;
+        for (int i = 0; i < 4; i++)
+            out.codes[4 * p + i] = (uint8_t)(32 + (2 * (point >> 3 * i & 7) + 1) * (1 - 2 * (signs >> i & 1)));
+    }
+}
+
 /* d, the scales' high bits [2], their low bits [4], qs[128] */
 static void unpack_iq4_xs(const uint8_t *block, layout_rows out) {
     *out.scales = half_at(block);
@@ -108,7 +136,7 @@ static const gguf_type types[] = {
     [7] = {.name = "Q5_1"},
     [8] = {"Q8_0", 32, 34, .layout = LAYOUT_INT8, unpack_q8_0},
     [10] = {.name = "Q2_K"},
-    [11] = {.name = "Q3_K"},
+    [11] = {"Q3_K", 256, 110, .layout = LAYOUT_INT6_K, unpack_q3_k},
     [12] = {"Q4_K", 256, 144, .layout = LAYOUT_INT4_K, unpack_q4_k},
     [13] = {"Q5_K", 256, 176, .layout = LAYOUT_INT5_K, unpack_q5_k},
     [14] = {"Q6_K", 256, 210, .layout = LAYOUT_INT6_K, unpack_q6_k},
@@ -117,7 +145,7 @@ static const gguf_type types[] = {
     [18] = {.name = "IQ3_XXS"},
     [19] = {.name = "IQ1_S"},
     [20] = {"IQ4_NL", 32, 18, .layout = LAYOUT_NL4, unpack_q4_0},
-    [21] = {.name = "IQ3_S"},
+    [21] = {"IQ3_S", 256, 110, .layout = LAYOUT_INT6_K, unpack_iq3_s},
     [22] = {.name = "IQ2_S"},
     [23] = {"IQ4_XS", 256, 136, .layout = LAYOUT_NL4_K, unpack_iq4_xs},
     [29] = {.name = "IQ1_M"},
