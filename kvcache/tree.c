@@ -221,7 +221,7 @@ kv_match kv_tree_match(kv_tree *tree, kv_prefix prefix, kv_page *pages) {
     match.n_usable = MIN(n->end, match.n_matched);
     match.state = n->state;
     touch(tree, n);
-    for (uint32_t missing = DIV_UP(match.n_usable, tree->page_tokens); missing; n = n->parent) {
+    for (uint32_t missing = DIV_UP(match.n_usable, tree->page_tokens); n->parent; n = n->parent) {
         uint32_t first = first_page(tree, n);
         memcpy(pages + first, n->pages, (missing - first) * sizeof *pages);
         missing = first;

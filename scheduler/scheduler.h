@@ -43,19 +43,19 @@ typedef enum { SCHED_UNFINISHED, SCHED_STOP, SCHED_LENGTH, SCHED_FAILED } sched_
 typedef struct sched_request {
     id_vec tokens;       /* The prompt, then the output, which commits append to. */
     uint32_t max_length; /* Of tokens; more than it has now, and within sched_longest_request. */
-    const uint32_t *stop_tokens;
     uint32_t n_stop_tokens;
+    const uint32_t *stop_tokens;
     uint64_t tenant[2];              /* Only requests with equal words share cached prefixes. */
     uint32_t marks[SCHED_MAX_MARKS]; /* Lengths at which later prompts are likely to diverge, in any order. */
     uint32_t n_marks;
     uint32_t n_drafts; /* Guesses for the next step to verify. Set it after a commit that gave the request a token. */
 
     /* The scheduler's. The caller may read them. */
-    sched_phase phase;
     TAILQ_ENTRY(sched_request) link;
     uint64_t arrival;
     const struct sched_request *leader; /* While waiting: a running request that is computing a prefix of this one, */
     uint32_t n_shared;                  /* of this length. */
+    sched_phase phase;
     /* While running: */
     uint32_t slot; /* Below max_seqs, and its own. */
     uint32_t n_computed;
@@ -66,8 +66,8 @@ typedef struct sched_request {
     uint32_t last_snapshot; /* Position of the last one that it made or started from. */
     id_vec pages, state;
     bool fresh;          /* It has not been through a step since it was admitted. Until then it holds: */
-    id_vec source_state; /* the snapshot that it starts from, if any, */
-    kv_page source_page; /* and the cached page to copy, if n_computed is inside one. */
+    kv_page source_page; /* the cached page to copy, if n_computed is inside one, */
+    id_vec source_state; /* and the snapshot that it starts from, if any. */
 } sched_request;
 
 typedef struct {
@@ -78,12 +78,12 @@ typedef struct {
 /* Compute rows [position, position + n_rows) of a request, and leave the state in request->state. */
 typedef struct {
     sched_request *request;
+    const kv_page *state_in; /* The state before the first row; NULL for the empty state. */
     uint32_t position, n_rows;
     uint32_t n_drafts, log_out; /* The last rows are drafts, which are logged and kept out of the state. */
     uint32_t n_replay, log_in;  /* Logged rows to bring into the state first. */
     bool samples;               /* The last n_drafts + 1 rows each yield a token. */
     bool fresh;                 /* Its first step since it was admitted. */
-    const kv_page *state_in;    /* The state before the first row; NULL for the empty state. */
     bool copies;                /* First copy one page. */
     kv_page copy_from, copy_to;
     uint32_t n_snapshots;

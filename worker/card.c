@@ -1,5 +1,7 @@
 #include "worker/card.h"
 
+#include "common/util.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -23,8 +25,8 @@ static uint64_t fingerprint(const card *c, const model_config *m, const op_shape
     buf_add(&text, &m->sampling, sizeof m->sampling);
 
     uint64_t hash = 0;
-    const buf *parts[] = {&text, &c->texts.tokenizer, &c->texts.tokenizer_config, &c->texts.chat_template, NULL};
-    for (const buf **part = parts; *part; part++) hash = XXH3_64bits_withSeed((*part)->data, (*part)->len, hash);
+    const buf *parts[] = {&text, &c->texts.tokenizer, &c->texts.tokenizer_config, &c->texts.chat_template};
+    for (size_t i = 0; i < COUNT_OF(parts); i++) hash = XXH3_64bits_withSeed(parts[i]->data, parts[i]->len, hash);
     buf_free(&text);
     return hash;
 }

@@ -50,7 +50,7 @@ static void add_drafts(checker *c, trial *r, int i) {
     s->n_unseen = (int)rng_below(&c->rng, s->row + 1);
     float *logits = r->logits + (size_t)i * r->stride, best = logits[0];
     for (int t = 0; t < r->n_vocab; t++) best = MAX(best, logits[t]);
-    for (int t = 0; t < N_DRAFTED; t++) logits[t] = best + PICK(c, 0, 0.5f, 2);
+    for (int t = 0; t < MIN(N_DRAFTED, r->n_vocab); t++) logits[t] = best + PICK(c, 0, 0.5f, 2);
 }
 
 static void add_penalties(checker *c, trial *r, int i) {
@@ -167,7 +167,7 @@ bool check_sample(checker *c, errmsg *err) {
     r.biases = mem_zalloc(n_cells, sizeof *r.biases);
     r.seen = mem_zalloc(n_cells, sizeof *r.seen);
     r.n_rows = MIN(c->shape.max_rows, (int)COUNT_OF(r.tokens));
-    for (int i = 0; i < r.n_rows; i++) r.tokens[i] = rng_below(&c->rng, N_DRAFTED);
+    for (int i = 0; i < r.n_rows; i++) r.tokens[i] = rng_below(&c->rng, MIN(N_DRAFTED, r.n_vocab));
     bool ok = true;
     for (int n_cases = 0; ok && n_cases < N_CASES;) {
         r.n_biases = 0;

@@ -14,13 +14,13 @@ typedef struct {
     int max_chunk;    /* Rows of one request in a step. */
     int max_rows;     /* Rows of all requests in a step. */
     int n_threads;    /* A row that sets it is for the CPU. */
+    int speculation;  /* 0 is off, AUTO adapts, and any other number is a fixed depth. */
     bool alone;       /* One request at a time. */
     bool cached;      /* Two rounds, with prefix caching on. The second must hit. */
     bool parked;      /* A pool and a horizon so small that requests are parked. */
     bool paused;      /* Each request is paused and resumed on its way. */
     bool handed_over; /* Each request is cancelled on its way, and submitted again with its output so far. */
     bool in_brief;
-    int speculation;  /* 0 is off, AUTO adapts, and any other number is a fixed depth. */
     drafter *drafter; /* In place of the model's own. */
 } condition;
 

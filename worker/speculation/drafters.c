@@ -62,9 +62,10 @@ void draft_from_context(const id_vec *tokens, const op_outcome *outcome, void **
         if (here > length) source = end, length = here;
     }
     if (length < key_lengths[N_KEYS - 1]) return;
+
     index->distance = n - source;
     for (; out->n < OP_MAX_DRAFTS; out->n++, length++) {
-        out->tokens[out->n] = tokens->at[source + out->n % index->distance];
+        out->tokens[out->n] = source + out->n < n ? tokens->at[source + out->n] : out->tokens[out->n - index->distance];
         out->confidence[out->n] = (float)length / (float)(length + 3);
     }
 }

@@ -17,7 +17,6 @@ typedef struct {
 
 /* One request's share. Starts zeroed. */
 typedef struct {
-    bool greedy;
     struct {
         void *memory;
         proposal proposal; /* For the tokens that come next. */
@@ -25,6 +24,7 @@ typedef struct {
         tally luck;        /* and against the hits that were expected. */
     } drafters[SPECULATION_MAX_DRAFTERS];
     proposal chosen; /* With the chance that each token stands in place of its confidence. */
+    bool greedy;
 } request_drafts;
 
 void request_drafts_free(request_drafts *d);

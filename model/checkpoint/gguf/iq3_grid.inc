@@ -1,4 +1,4 @@
-/* The 512 points that the IQ3_S format defines. Each octal digit d, lowest first, stands for the size 2 * d + 1. */
+/* The 512 points that the IQ3_S format of ggml defines. Each octal digit d, lowest first, stands for 2 * d + 1. */
 00000, 00001, 00002, 00005, 00007, 00010, 00011, 00012, 00014, 00016, 00020, 00021, 00025, 00033, 00040, 00042,
 00045, 00047, 00051, 00053, 00060, 00062, 00071, 00074, 00077, 00100, 00101, 00102, 00104, 00110, 00111, 00115,
 00120, 00123, 00127, 00131, 00135, 00144, 00161, 00165, 00172, 00200, 00201, 00205, 00207, 00210, 00213, 00216,
