@@ -1,15 +1,14 @@
 #include "worker/forward.h"
 
-/* x += mixer(norm(x)); x += mlp(norm(x)). Each sum is fused into the norm that follows it, so a layer takes the
- * last one's pending delta, and leaves its own in a->delta. */
-static void decoder_layer(const device *dev, const layer_weights *layer, const activations *a, const op_act *pending,
-                          const op_batch *batch) {
+/* A layer is x += mixer(norm(x)); x += mlp(norm(x)). Each sum is fused into the norm that follows it, so a layer takes
+ * the last one's pending delta, and leaves its own in a->delta. Its first half is all that later tokens depend on. */
+static void mix(const device *dev, const layer_weights *layer, const activations *a, const op_act *pending,
+                const op_batch *batch) {
     const op_backend *ops = dev->ops;
     op_device *d = dev->handle;
-    int n = batch->n_rows;
 
-    ops->add_norm(d, a->normed, a->residual, pending, layer->mixer_norm, n);
-    ops->matmul(d, a->projected, a->normed, layer->mixer_in, n);
+    ops->add_norm(d, a->normed, a->residual, pending, layer->mixer_norm, batch->n_rows);
+    ops->matmul(d, a->projected, a->normed, layer->mixer_in, batch->n_rows);
     if (layer->kind == LAYER_GDN) {
         op_gdn_layer gdn = layer->gdn;
         gdn.log = a->logs + gdn.index * a->log_bytes;
@@ -17,11 +16,16 @@ static void decoder_layer(const device *dev, const layer_weights *layer, const a
     } else {
         ops->attention(d, a->mixed, a->projected, &layer->attention, batch);
     }
-    ops->matmul(d, a->delta, a->mixed, layer->mixer_out, n);
+}
 
-    ops->add_norm(d, a->normed, a->residual, a->delta, layer->mlp_norm, n);
-    ops->matmul(d, a->projected, a->normed, layer->gate_up, n);
-    ops->matmul(d, a->delta, a->projected, layer->down, n);
+static void finish_layer(const device *dev, const layer_weights *layer, const activations *a, int n_rows) {
+    const op_backend *ops = dev->ops;
+    op_device *d = dev->handle;
+
+    ops->matmul(d, a->delta, a->mixed, layer->mixer_out, n_rows);
+    ops->add_norm(d, a->normed, a->residual, a->delta, layer->mlp_norm, n_rows);
+    ops->matmul(d, a->projected, a->normed, layer->gate_up, n_rows);
+    ops->matmul(d, a->delta, a->projected, layer->down, n_rows);
 }
 
 /* The chain's one row for each sequence, as a batch over the same pages. */
@@ -66,7 +70,11 @@ void forward(const device *dev, const weights *w, const activations *a, const op
     op_device *d = dev->handle;
 
     ops->embed(d, a->residual, w->embedding, batch);
-    for (int i = 0; i < w->n_layers; i++) decoder_layer(dev, &w->layers[i], a, i ? a->delta : NULL, batch);
+    for (int i = 0; i < w->n_layers; i++) {
+        mix(dev, &w->layers[i], a, i ? a->delta : NULL, batch);
+        if (i == w->n_layers - 1 && !batch->n_samples && !w->has_mtp) return; /* Nothing would read the rest. */
+        finish_layer(dev, &w->layers[i], a, batch->n_rows);
+    }
     ops->add_norm(d, a->normed, a->residual, a->delta, w->final_norm, batch->n_rows);
     if (batch->n_samples) {
         ops->gather(d, a->sampled, a->normed, batch);
@@ -85,7 +93,8 @@ void forward_draft(const device *dev, const weights *w, const activations *a, co
     op_batch rows = chain_batch(batch, chain);
 
     mtp_stem(dev, w, a, rows.tokens, pass ? a->normed : a->sampled, rows.n_rows);
-    decoder_layer(dev, &w->mtp.layer, a, a->delta, &rows);
+    mix(dev, &w->mtp.layer, a, a->delta, &rows);
+    finish_layer(dev, &w->mtp.layer, a, rows.n_rows);
     ops->add_norm(d, a->normed, a->residual, a->delta, w->mtp.final_norm, rows.n_rows);
     ops->matmul(d, a->logits, a->normed, w->mtp.head, rows.n_rows);
     ops->sample(d, a->logits, &rows);

@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 /* Rises whenever a kernel's order of addition changes. */
-#define NUMERICS_VERSION "3"
+#define NUMERICS_VERSION "4"
 
 static void close_device(op_device *dev) {
     if (dev) pool_free(((cpu_device *)dev)->pool);

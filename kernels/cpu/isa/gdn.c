@@ -75,7 +75,7 @@ static channel_run run_at(const gdn_task *t, int r) {
     return (channel_run){start, 2 * g->k_dim + (r - 2) * g->v_dim, g->v_dim};
 }
 
-typedef enum { LOAD, SAVE } direction;
+typedef enum { PREFETCH, LOAD, SAVE } direction;
 
 /* A run may cross into another page. */
 static void move_run(const gdn_task *t, int state, int tap, channel_run run, direction way) {
@@ -85,7 +85,10 @@ static void move_run(const gdn_task *t, int state, int tap, channel_run run, dir
     size_t n_bytes = sizeof(float) * run.n,
            in_page = (size_t)((char *)paged - (char *)job->batch->pool) % job->shape->page_bytes;
     int n = (int)(MIN(n_bytes, job->shape->page_bytes - in_page) / sizeof(float));
-    memcpy(way == SAVE ? paged : ours, way == SAVE ? ours : paged, sizeof(float) * n);
+    if (way == PREFETCH)
+        for (int i = 0; i < n; i += CACHE_LINE / sizeof(float)) prefetch(paged + i);
+    else
+        memcpy(way == SAVE ? paged : ours, way == SAVE ? ours : paged, sizeof(float) * n);
     if (n < run.n) move_run(t, state, tap, (channel_run){run.start + n, run.local + n, run.n - n}, way);
 }
 
@@ -198,15 +201,24 @@ static void prefetch_inputs(const gdn_task *t, int first, int end, int i) {
     }
 }
 
-/* In double, C libraries agree on the FP32 bits. */
+/* log(1 + e^x) = max(x, 0) + 2 atanh(z), where z = e^-|x| / (2 + e^-|x|) is at most a third. */
+INLINE vec softplus(vec x) {
+    vec e = vec_exp(vec_min(x, -x)), z = e / (2 + e), series = {0};
+    UNROLLED for (int n = 15; n > 0; n -= 2) series = vec_fma(series, z * z, vec_splat(2.0f / (float)n));
+    return vec_fma(series, z, vec_max(x, (vec){0}));
+}
+
 static void compute_gates(const gdn_task *t, gates *gate, int head, chunk c) {
     const gdn_job *job = t->job;
     const op_gdn_shape *g = &job->shape->gdn;
     for (int row = 0; row < c.n_rows; row++) {
         const float *b = input_row(t, c.first + row) + op_conv_channels(g) + g->v_heads * g->v_dim + head;
-        double a = (double)b[g->v_heads] + job->layer->dt_bias[head];
-        gate->alpha[row] = (float)exp(job->layer->decay[head] * (MAX(a, 0) + log(1 + exp(-fabs(a)))));
-        gate->beta[row] = (float)(1 / (1 + exp(-(double)*b)));
+        gate->alpha[row] = b[g->v_heads] + job->layer->dt_bias[head];
+        gate->beta[row] = *b;
+    }
+    for (int row = 0; row < c.n_rows; row += LANES) {
+        vec_store(gate->alpha + row, vec_exp(job->layer->decay[head] * softplus(vec_load(gate->alpha + row))));
+        vec_store(gate->beta + row, vec_times_sigmoid(vec_splat(1), vec_load(gate->beta + row)));
     }
 }
 
@@ -284,7 +296,7 @@ static void run_task(const void *context, int index, int thread) {
     if (seq->state == OP_NONE)
         memset(t.inputs, 0, sizeof(float) * HISTORY * t.width);
     else
-        move_history(&t, seq->state, LOAD);
+        for (direction way = PREFETCH; way <= LOAD; way++) move_history(&t, seq->state, way);
 
     host_log_drafts(g, job->layer, job->x, seq, part_start(t.key_head, op_gdn_width(g), g->k_heads),
                     part_start(t.key_head + 1, op_gdn_width(g), g->k_heads));
