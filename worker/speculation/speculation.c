@@ -13,10 +13,11 @@ enum { PRIOR_TRIALS = 4, SHARED_MEMORY = 200, REQUEST_MEMORY = 32 };
 
 /* Estimates go stale unless what they advise against is sometimes tried. A trial comes at most once in this many
  * steps, and costs no more than one part in TRIAL_SHARE of the time. */
-enum { TRIAL_STEPS = 64, TRIAL_SHARE = 200 };
+enum { TRIAL_STEPS = 64, TRIAL_SHARE = 400 };
 
-/* A draft must beat its cost by this much, since its cost is known only roughly. */
-#define MARGIN 1.05
+/* A draft must beat its cost by this much. The cost is known only roughly; and where requests start and end together,
+ * hurrying one of them saves less than the mean cost of a token. */
+static double margin(int n_seqs) { return n_seqs > 1 ? 1.25 : 1.05; }
 
 typedef struct {
     float chance;
@@ -129,7 +130,7 @@ static void find_best_depth(speculation *s, const sched_batch *plan, request_dra
     s->rate = plain_ns ? n / plain_ns : 0;
     for (int depth = 1; plain_ns && depth <= deepest; depth++) {
         double extra_ns = costs_of_rows(&s->costs, n, n + n * depth) + depth * costs_of_draft(&s->costs, n);
-        double rate = (sum += n_tokens[depth]) / (plain_ns + MARGIN * extra_ns);
+        double rate = (sum += n_tokens[depth]) / (plain_ns + margin(n) * extra_ns);
         if (rate > s->rate) s->depth = depth, s->rate = rate;
     }
 }
@@ -202,7 +203,7 @@ static size_t worth_verifying(const speculation *s, int n_seqs, double passes_ns
 static double next_markup(speculation *s) {
     bool trial = is_trial(s);
     s->n_steps_since_trial = trial ? 0 : s->n_steps_since_trial + 1;
-    if (!trial) return MARGIN;
+    if (!trial) return margin(s->load.n_seqs);
     return s->n_trials++ % 2 ? 0.5 : 2;
 }
 
