@@ -11,6 +11,8 @@ foreach(name mtp parity same_bytes)
   ballast_test(${name} PORTABLE SOURCES test_${name}.c LIBS harness)
   ballast_test(cuda_${name} SOURCES test_${name}.c LIBS harness_emulated LABELS cuda-emulated)
 endforeach()
+# The slowest start first, so that the others fill the time beside them.
+set_tests_properties(same_bytes cuda_same_bytes PROPERTIES COST 100)
 add_test(NAME reference_parity COMMAND test_parity reference WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 ballast_test(formats SOURCES test_formats.c LIBS harness)
 foreach(name budget engine host_memory)
