@@ -2,5 +2,3 @@ add_library(worker STATIC budget.c buffers.c card.c config.c device.c engine.c f
   parity.c worker.c speculation/costs.c speculation/drafters.c speculation/speculation.c)
 target_link_libraries(worker PUBLIC checkpoint proto scheduler
   PRIVATE kernels_check kernels_cpu PkgConfig::xxhash ${CMAKE_DL_LIBS})
-# The CUDA back end is found in the lib folder beside the program's own.
-target_link_options(worker INTERFACE "LINKER:-rpath,$ORIGIN/../lib:$ORIGIN/../../lib")
