@@ -12,10 +12,12 @@ bool device_open_backend(device *dev, const op_backend *ops, int n_threads, errm
 }
 
 static bool open_cuda(device *dev, int n_threads, errmsg *err) {
-    void *library = dlopen("libballast-cuda.so", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    void *library = dlopen("libballast-cuda.so", RTLD_NOW | RTLD_LOCAL);
     const op_backend *(*backend)(void) = library ? dlsym(library, "op_backend_cuda") : NULL;
     if (!backend) return err_set(err, "the CUDA back end did not load (%s)", dlerror());
-    return device_open_backend(dev, backend(), n_threads, err);
+    if (device_open_backend(dev, backend(), n_threads, err)) return true;
+    dlclose(library); /* cuBLASLt holds over 100 MiB, which a CPU's budget does not count. */
+    return false;
 }
 
 bool device_open(device *dev, int kind, int n_threads, errmsg *err) {
