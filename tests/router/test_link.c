@@ -111,17 +111,27 @@ TEST(only_private_files_are_addresses) {
     free(missing);
 }
 
+/* ZeroMQ closes a listener in the background, so a test that reused an address could reach the last one's router. */
+static int new_address(void **state __attribute__((unused))) {
+    static int n_made;
+    snprintf(address, sizeof address, "ipc://%s/link%d", folder, n_made++);
+    return 0;
+}
+
+static int remove_address(void **state __attribute__((unused))) {
+    unlink(address + strlen("ipc://"));
+    return 0;
+}
+
 int main(void) {
     CHECK(mkdtemp(folder));
-    snprintf(address, sizeof address, "ipc://%s/link", folder);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_backlog_arrives_whole_and_in_order),
-        cmocka_unit_test(a_router_learns_which_worker_dropped),
-        cmocka_unit_test(a_worker_outlives_its_router),
-        cmocka_unit_test(only_private_files_are_addresses),
+        cmocka_unit_test_setup_teardown(a_backlog_arrives_whole_and_in_order, new_address, remove_address),
+        cmocka_unit_test_setup_teardown(a_router_learns_which_worker_dropped, new_address, remove_address),
+        cmocka_unit_test_setup_teardown(a_worker_outlives_its_router, new_address, remove_address),
+        cmocka_unit_test_setup_teardown(only_private_files_are_addresses, new_address, remove_address),
     };
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
-    unlink(address + strlen("ipc://"));
     rmdir(folder);
     return failures;
 }
