@@ -1,6 +1,5 @@
 """routerctl against a scripted server, which can be slow or wrong on demand, and against the real one."""
 
-import contextlib
 import itertools
 import json
 import os
@@ -9,115 +8,10 @@ import select
 import signal
 import socket
 import subprocess
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from rig import BUILD, Server
-
-ROUTERCTL = BUILD / "bin/routerctl"
-HOSTILE = "a\x1b]0;title\x07\x9b2J\x00b"
-POOL = {"pages": 4096, "reserved": 1024, "cached": 2048, "page_bytes": 1 << 16}
-WORKER = {"id": "3f9c", "host": "box", "pid": 4242, "state": "ready", "device": "cpu", "running": 8, "pool": POOL}
-STATUS = {"state": "ready", "uptime_seconds": 3725, "model": {"name": "m", "max_model_len": 4096}, "pool": POOL}
-DONE = b"data: [DONE]\n\n"
-
-
-def event(value):
-    return f"data: {json.dumps(value)}\n\n".encode()
-
-
-def delta(finish_reason=None, **fields):
-    return event({"choices": [{"delta": fields, "finish_reason": finish_reason}]})
-
-
-def usage(n_output, n_prompt=10):
-    return event({"choices": [], "usage": {"prompt_tokens": n_prompt, "completion_tokens": n_output}})
-
-
-def answer(request):
-    yield delta(role="assistant", reasoning_content="Hmm.")
-    yield delta(content="Grüß ")
-    yield delta("stop", content="dich")
-    yield usage(request.get("max_tokens", 3), len(request.get("prompt", range(10))))
-    yield DONE
-
-
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *args):
-        pass
-
-    def send_whole(self, status, value):
-        body = value if isinstance(value, bytes) else json.dumps(value).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def do_GET(self):
-        if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
-            self.send_whole(401, {"error": {"message": "Bad key."}})
-        else:
-            self.send_whole(*self.server.pages.get(self.path, (404, b"no such page")))
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append({"path": self.path, **request})
-        reply = self.server.script(request)
-        if isinstance(reply, tuple):
-            return self.send_whole(*reply)
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
-        self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-        with contextlib.suppress(ConnectionError):
-            for part in reply:
-                if part is None:
-                    self.close_connection = True
-                    return
-                self.wfile.write(b"%x\r\n%b\r\n" % (len(part), part))
-            self.wfile.write(b"0\r\n\r\n")
-
-
-class Mock(ThreadingHTTPServer):
-    """script(request) gives (status, body), or the parts of a stream, in which None breaks the connection."""
-
-    request_queue_size = 128
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.key, self.script, self.requests = None, answer, []
-        self.pages = {
-            "/v1/models": (200, {"data": [{"id": "m"}]}),
-            "/admin/status": (200, STATUS),
-            "/admin/workers": (200, [WORKER]),
-        }
-
-    def run(self, *args, stdin=b""):
-        return routerctl("--url", self.url, *args, stdin=stdin)
-
-    def bench(self, *args):
-        result = self.run("bench", "--json", "--warmup=0", *args)
-        return result, json.loads(result.stdout)["runs"]
-
-
-def routerctl(*args, stdin=b""):
-    result = subprocess.run([ROUTERCTL, *args], input=stdin, capture_output=True, timeout=60)
-    result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
-    return result
-
-
-@pytest.fixture
-def mock():
-    with Mock() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+from scripted import HOSTILE, ROUTERCTL, WORKER, answer, delta, event, routerctl, usage
 
 
 @pytest.mark.parametrize("command", ["status", "workers", "chat", "bench"])
@@ -292,100 +186,6 @@ def test_conversation(mock):
     assert histories[2:] == [["S", "pasted\nlines", "Grüß dich", "second"], ["S", "third"]]
 
 
-def test_bench_times_tokens_and_not_events(mock):
-    def script(_):
-        yield delta(role="assistant", content="")
-        time.sleep(0.2)
-        yield delta(content="one")
-        time.sleep(0.4)
-        yield delta("length", content="and four more tokens")
-        yield usage(5) + DONE
-
-    mock.script = script
-    result, [run] = mock.bench("--concurrency=4", "--requests=4", "--output-len=5")
-    assert (result.returncode, result.stderr, json.loads(result.stdout)["version"]) == (0, "", 1)
-    assert (run["failed"], run["prompt_tokens"], run["cached_tokens"], run["output_tokens"]) == (0, 40, None, 20)
-    assert 200 <= run["ttft_ms"]["median"] <= run["ttft_ms"]["p99"] <= run["ttft_ms"]["worst"] < 600
-    assert 600 <= run["e2e_ms"]["median"] <= 1000 * run["seconds"] + 1
-    assert run["tpot_ms"]["median"] == pytest.approx(400 / 4, rel=0.3)
-    assert run["decode_tokens_per_second"] == pytest.approx(16 / 0.4, rel=0.3)
-    assert run["output_tokens_per_second"] == pytest.approx(20 / run["seconds"], rel=0.01)
-
-
-def test_bench_holds_its_concurrency(mock):
-    together, places = threading.Barrier(3, timeout=20), threading.Semaphore(3)
-
-    def script(request):
-        assert places.acquire(blocking=False)
-        together.wait()
-        places.release()
-        return answer(request)
-
-    mock.script = script
-    _, [run] = mock.bench("--concurrency=3", "--requests=12")
-    assert (run["failed"], len(mock.requests)) == (0, 12)
-
-
-def test_bench_prompts_are_exact_and_never_repeat(mock):
-    for _ in range(2):
-        result = mock.run("bench", "--input-len=50", "--output-len=20")
-        assert (result.returncode, result.stderr) == (0, "")
-    assert [r["max_tokens"] for r in mock.requests[:41]] == [16] + [20] * 40
-    assert {(r["path"], len(r["prompt"]), r["ignore_eos"]) for r in mock.requests} == {("/v1/completions", 50, True)}
-    assert len({tuple(r["prompt"][:8]) for r in mock.requests}) == 82
-
-    mock.requests.clear()
-    for _ in range(2):
-        mock.bench("--concurrency=1", "--requests=40", "--seed=5")
-    texts = [r["messages"][0]["content"] for r in mock.requests]
-    assert texts[:40] == texts[40:]
-    assert len({text[:6] for text in texts}) == 40
-
-
-def test_bench_warns_when_lengths_are_ignored(mock):
-    mock.script = lambda _: answer({})
-    result, [run] = mock.bench("--concurrency=1", "--requests=2")
-    assert run["output_tokens"] == 6
-    assert "2 requests did not have the lengths" in result.stderr
-
-
-def stalled():
-    time.sleep(1.5)
-    yield None
-
-
-@pytest.mark.parametrize(
-    ("reply", "cause"),
-    [
-        ((503, {"error": {"message": "Queue full."}}), "Queue full."),
-        ((500, "é".encode() * 149 + "€€".encode()), "HTTP 500"),
-        ((200, {"choices": []}), "stream of events"),
-        ([delta(content="a"), event({"error": {"message": "Worker lost."}}), usage(1), DONE], "Worker lost."),
-        ([delta(content="a"), usage(1)], "ended before"),
-        ([delta("abort", content="a"), usage(1), DONE], "abort"),
-        ([delta("stop", content="a"), usage(1), None], "transfer closed"),
-        ([delta("stop", content="a"), DONE], "no usage"),
-        ([b"data: {oops\n\n"], "not JSON"),
-        (stalled(), "timed out"),
-    ],
-)
-def test_bench_never_folds_a_failure_into_a_rate(mock, reply, cause):
-    mock.script = lambda request: reply if len(mock.requests) == 2 else answer(request)
-    result, [bad, good] = mock.bench("--concurrency=1,2", "--requests=3", "--timeout=1")
-    assert result.returncode == 1
-    assert cause in result.stderr
-    assert cause in bad["first_failure"]
-    assert (bad["failed"], bad["output_tokens"], bad["output_tokens_per_second"]) == (1, 256, None)
-    assert good["output_tokens_per_second"] > 0
-
-
-@pytest.fixture(scope="module")
-def real():
-    """The arguments that reach a real server on the tiny model."""
-    with Server(key="k") as server:
-        yield "--url", server.url, "--api-key=k"
-
-
 def test_real_workers_and_chat(real):
     [worker] = json.loads(routerctl(*real, "workers", "--json").stdout)
     assert worker.keys() >= {"id", "host", "pid", "state", "running"}
@@ -393,17 +193,3 @@ def test_real_workers_and_chat(real):
     assert first.returncode == 0
     assert first.stdout.strip() and first.stdout == again.stdout
     assert routerctl(*real, "--api-key=wrong", "chat", "hi").returncode == 5
-
-
-@pytest.mark.parametrize(("flag", "protocol"), [("--no-http2", "HTTP/1.1"), ("--http2", "HTTP/2")])
-@pytest.mark.parametrize("prompts", [[], ["--input-len=20"]], ids=["chat", "ids"])
-def test_real_bench_agrees_with_the_server(real, flag, protocol, prompts):
-    def totals():
-        return json.loads(routerctl(*real, "status", "--json").stdout)["tokens"]
-
-    before = totals()
-    result = routerctl(*real, "bench", "--json", "--warmup=0", "--requests=16", "--output-len=4", flag, *prompts)
-    after, report = totals(), json.loads(result.stdout)
-    assert (result.returncode, result.stderr, report["protocol"]) == (0, "", protocol)
-    assert sum(run["output_tokens"] for run in report["runs"]) == after["generated"] - before["generated"] == 128
-    assert sum(run["prompt_tokens"] for run in report["runs"]) == after["prompt"] - before["prompt"]

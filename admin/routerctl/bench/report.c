@@ -1,5 +1,5 @@
 /* The figures of a run, as JSON, and the tables that show that JSON. A figure that was not measured is null. */
-#include "admin/routerctl/bench.h"
+#include "admin/routerctl/bench/bench.h"
 #include "admin/routerctl/drafts.h"
 #include "common/util.h"
 

@@ -1,6 +1,6 @@
 /* Keeps a fixed number of requests open. libcurl is driven by socket events, so an event costs the same however many
  * streams there are, and the program sleeps between them: it often shares its cores with the server. */
-#include "admin/routerctl/bench.h"
+#include "admin/routerctl/bench/bench.h"
 #include "admin/routerctl/terminal.h"
 #include "common/util.h"
 

@@ -1,5 +1,5 @@
 /* What `bench` asks. Every prompt starts differently, so a prefix cache saves only the template's own opening. */
-#include "admin/routerctl/bench.h"
+#include "admin/routerctl/bench/bench.h"
 #include "common/util.h"
 
 /* Neighbours differ in kind, so that a short run still sees prose, code, reasoning and other languages. */

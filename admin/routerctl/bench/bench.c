@@ -1,5 +1,5 @@
 /* `bench`: warms an OpenAI-compatible server up, then measures it at each concurrency. */
-#include "admin/routerctl/bench.h"
+#include "admin/routerctl/bench/bench.h"
 
 #include "admin/routerctl/command.h"
 #include "admin/routerctl/drafts.h"
