@@ -55,6 +55,12 @@ static bool parse_value(const option *o, const char *text, void *field, errmsg *
     switch (o->type) {
     case OPTION_FLAG: return err_set(err, "--%s takes no value; write --%s or --no-%s", o->name, o->name, o->name);
     case OPTION_TEXT: *(const char **)field = text; return true;
+    case OPTION_LIST: {
+        option_list *list = field;
+        if (list->n == OPTION_MAX_REPEATS) return err_set(err, "--%s may be given %d times at most", o->name, list->n);
+        list->at[list->n++] = text;
+        return true;
+    }
     case OPTION_BYTES:
         return parse_bytes(text, field) ||
                err_set(err, "--%s takes a size such as 512M or 4G, not '%s'", o->name, text);
@@ -130,6 +136,7 @@ static void print_default(const option *o, const void *field, FILE *out) {
         const char *word = choice_at(o->value, *(const int *)field, &len);
         fprintf(out, " Default: %.*s.", len, word ? word : "");
     }
+    if (o->type == OPTION_LIST) fputs(" May be repeated.", out);
     if (o->type == OPTION_INT && *(const int *)field) fprintf(out, " Default: %d.", *(const int *)field);
     if (o->type == OPTION_REAL && *(const double *)field > 0) fprintf(out, " Default: %g.", *(const double *)field);
     if (o->type == OPTION_TEXT && *(char *const *)field) fprintf(out, " Default: %s.", *(char *const *)field);

@@ -14,7 +14,15 @@ typedef enum {
     OPTION_BYTES,  /* uint64_t; k, m, g and t are powers of 1000, and K, M, G, T, Ki, KiB, ... powers of 1024 */
     OPTION_TEXT,   /* const char *, pointing into argv */
     OPTION_CHOICE, /* int: the index of the value among the |-separated words of `value` */
+    OPTION_LIST,   /* option_list: text that may be given several times */
 } option_type;
+
+enum { OPTION_MAX_REPEATS = 64 };
+
+typedef struct {
+    const char *at[OPTION_MAX_REPEATS]; /* In the order given; they point into argv. */
+    int n;
+} option_list;
 
 typedef struct {
     const char *name; /* Without the dashes. NULL ends a table. */

@@ -82,11 +82,12 @@ static int run_command(const command *c, int argc, char **argv) {
     worker_config worker = worker_defaults;
     parity_config parity = parity_defaults;
     bool alone = c->routes != c->works && !c->compares;
-    option_group groups[4] = {0}, *next = groups;
+    option_group groups[5] = {0}, *next = groups;
     if (alone) *next++ = (option_group){"Link", c->routes ? router_link : worker_link, &router.link};
     if (c->compares) *next++ = (option_group){"Parity", parity_options, &parity};
     if (c->routes) *next++ = (option_group){"Router", router_options, &router};
-    if (c->works) *next = (option_group){"Worker", worker_options, &worker};
+    if (c->works) *next++ = (option_group){"Worker", worker_options, &worker};
+    *next = (option_group){"Log", log_options, &log_settings};
 
     errmsg err;
     option_rest rest;

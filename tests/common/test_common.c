@@ -1,7 +1,8 @@
-/* Options, buffers, files and the log. */
+/* Options, buffers, files, keys and the log. */
 #include "common/file.h"
 #include "common/log.h"
 #include "common/options.h"
+#include "common/secret.h"
 #include "common/util.h"
 #include "tests/checkpoint/scratch.h"
 
@@ -13,6 +14,7 @@ typedef struct {
     int count, kind;
     uint64_t size;
     const char *name;
+    option_list tags;
 } settings;
 
 static const option table[] = {
@@ -21,6 +23,7 @@ static const option table[] = {
     {"kind", OPTION_CHOICE, offsetof(settings, kind), "auto|cpu|cuda", "A kind.", 0, 0},
     {"size", OPTION_BYTES, offsetof(settings, size), "SIZE", "A size.", 0, 0},
     {"name", OPTION_TEXT, offsetof(settings, name), "NAME", "A name.", 0, 0},
+    {"tag", OPTION_LIST, offsetof(settings, tags), "TAG", "A tag.", 0, 0},
     {0},
 };
 
@@ -47,6 +50,16 @@ TEST(options_and_words_mix_in_any_order) {
     assert_string_equal(rest.words[1], "-");
     assert_string_equal(rest.words[2], "--help");
     assert_true(parse("-h") && rest.help);
+}
+
+TEST(a_list_keeps_each_value_up_to_its_limit) {
+    assert_true(parse("--tag a word --tag=b"));
+    assert_true(parsed.tags.n == 2 && rest.n_words == 1);
+    assert_string_equal(parsed.tags.at[0], "a");
+    assert_string_equal(parsed.tags.at[1], "b");
+    parsed.tags.n = OPTION_MAX_REPEATS;
+    assert_false(options_parse(groups, 2, (char *[]){"program", "--tag=c"}, &rest, &err));
+    assert_says(&err, "--tag may be given 64 times at most");
 }
 
 TEST(sizes_are_binary_in_capitals_or_with_an_i) {
@@ -145,15 +158,58 @@ TEST(a_failed_read_names_the_file_and_keeps_the_buffer) {
     buf_free(&text);
 }
 
-/* What reaches standard error when the text is logged below the level and at it. */
-static buf logged(const char *folder, const char *text) {
+/* The keys, each followed by a bar, or the error. */
+static const char *keys_from(const char *folder, const char *flag, const char *file, size_t n, const char *variable) {
+    static errmsg joined;
+    secret_source source = {.given = {.at = {flag}, .n = flag != NULL}};
+    if (file) {
+        scratch_write(folder, "keys", file, n ? n : strlen(file));
+        source.file = scratch_path(folder, "keys");
+    }
+    assert_int_equal(variable ? setenv("TEST_KEY", variable, 1) : unsetenv("TEST_KEY"), 0);
+    secret_list keys;
+    if (!secret_read_all(&source, "key", "TEST_KEY", &keys, &joined)) return joined.text;
+    joined = (errmsg){0};
+    for (size_t i = 0, at = 0; i < keys.n; i++)
+        at += (size_t)snprintf(joined.text + at, sizeof joined.text - at, "%s|", keys.at[i]);
+    secret_free_all(&keys);
+    return joined.text;
+}
+
+TEST(keys_come_from_flags_and_a_file_or_else_the_environment) {
+    assert_string_equal(keys_from(*state, NULL, NULL, 0, NULL), "");
+    assert_string_equal(keys_from(*state, NULL, NULL, 0, "e\n"), "e|");
+    assert_string_equal(keys_from(*state, "#a", "b", 0, "e"), "#a|b|");
+    assert_string_equal(keys_from(*state, NULL, "\xef\xbb\xbf# team\r\n a \r\n\r\nb c\t\rd", 0, "e"), "a|b c|d|");
+}
+
+TEST(a_source_without_a_good_key_is_an_error_that_quotes_no_key) {
+    assert_string_equal(keys_from(*state, "", NULL, 0, "e"), "--key is empty");
+    assert_string_equal(keys_from(*state, NULL, NULL, 0, " \n"), "TEST_KEY holds no key");
+    assert_string_equal(keys_from(*state, "a\nb", NULL, 0, NULL), "--key holds a control character");
+    assert_non_null(strstr(keys_from(*state, "a", "# none\n", 0, NULL), "/keys holds no key"));
+    assert_non_null(strstr(keys_from(*state, NULL, "\xff\xfek\0\n\0", 6, NULL), "/keys is not UTF-8 text"));
+    assert_non_null(strstr(keys_from(*state, NULL, "k\0e\0", 4, NULL), "/keys is not UTF-8 text"));
+
+    char *key;
+    secret_source two = {.given = {.at = {"a", "b"}, .n = 2}};
+    assert_false(secret_read(&two, "key", "TEST_KEY", &key, &err));
+    assert_string_equal(err.text, "--key, --key-file or TEST_KEY must give one key, not 2");
+}
+
+/* What reaches standard error when the text is logged below the level and at it, and then as a field. */
+static buf logged(const char *folder, const char *text, bool as_field) {
     const char *path = scratch_path(folder, "log");
     int saved = dup(STDERR_FILENO), file = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0600);
     assert_true(saved >= 0 && file >= 0);
     dup2(file, STDERR_FILENO);
     log_setup("role", LOG_LEVEL_WARN);
     log_info("%s", text);
-    log_warn("%s", text);
+    if (as_field)
+        log_fields(LOG_LEVEL_WARN, "event",
+                   (log_field[]){LOG_TEXT("a", text), LOG_TEXT("b", NULL), LOG_NUMBER("c", 1234567.25), {0}});
+    else
+        log_warn("%s", text);
     dup2(saved, STDERR_FILENO);
     close(saved);
     close(file);
@@ -162,14 +218,30 @@ static buf logged(const char *folder, const char *text) {
     return line;
 }
 
+TEST(a_field_cannot_forge_another_in_either_format) {
+    static const char *const cases[][2] = {
+        {"plain", "Z warn  role: event: a=plain c=1234567.25\n"},
+        {"x c=\"1\\\n\xff", "Z warn  role: event: a=\"x c=\\\"1\\\\\\x0a\\xff\" c=1234567.25\n"},
+        {"é\"\\\n\xc2\x85\xff", "Z\",\"level\":\"warn\",\"role\":\"role\",\"message\":\"event\","
+                                "\"a\":\"é\\\"\\\\\\u000a\\u0085\\ufffd\",\"c\":1234567.25}\n"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        log_settings.format = i == 2 ? LOG_FORMAT_JSON : LOG_FORMAT_TEXT;
+        buf line = logged(*state, cases[i][0], true);
+        assert_string_equal(strchr(line.data, 'Z'), cases[i][1]);
+        buf_free(&line);
+    }
+    log_settings.format = LOG_FORMAT_TEXT;
+}
+
 TEST(text_cannot_forge_a_log_line_or_drive_the_terminal) {
-    buf line = logged(*state, "a\n\r\x1b[2J\x7f\xc2\x9b %s grüß “©”");
+    buf line = logged(*state, "a\n\r\x1b[2J\x7f\xc2\x9b %s grüß “©”", false);
     assert_string_equal(strchr(line.data, 'Z'), "Z warn  role: a\\x0a\\x0d\\x1b[2J\\x7f\\xc2\\x9b %s grüß “©”\n");
     buf_free(&line);
 
     char breaks[5000] = {0};
     memset(breaks, '\n', sizeof breaks - 1);
-    line = logged(*state, breaks);
+    line = logged(*state, breaks, false);
     assert_int_equal(strcspn(line.data, "\n"), line.len - 1);
     buf_free(&line);
 }
@@ -177,11 +249,15 @@ TEST(text_cannot_forge_a_log_line_or_drive_the_terminal) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(options_and_words_mix_in_any_order),
+        cmocka_unit_test(a_list_keeps_each_value_up_to_its_limit),
         cmocka_unit_test(sizes_are_binary_in_capitals_or_with_an_i),
         cmocka_unit_test(a_bad_option_is_named),
         cmocka_unit_test(the_help_shows_the_defaults_that_are_set),
         cmocka_unit_test(a_buffer_follows_a_plain_array),
         SCRATCH_TEST(a_failed_read_names_the_file_and_keeps_the_buffer),
+        SCRATCH_TEST(keys_come_from_flags_and_a_file_or_else_the_environment),
+        SCRATCH_TEST(a_source_without_a_good_key_is_an_error_that_quotes_no_key),
+        SCRATCH_TEST(a_field_cannot_forge_another_in_either_format),
         SCRATCH_TEST(text_cannot_forge_a_log_line_or_drive_the_terminal),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

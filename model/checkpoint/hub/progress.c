@@ -20,7 +20,7 @@ hub_size_text hub_format_size(uint64_t n_bytes) {
 
 hub_progress hub_progress_start(uint64_t done, uint64_t total) {
     hub_progress p = {.total = total, .done = done, .start_done = done, .start_ns = clock_ns()};
-    p.terminal = isatty(STDERR_FILENO);
+    p.terminal = isatty(STDERR_FILENO) && log_settings.format == LOG_FORMAT_TEXT;
     p.next_ns = p.start_ns + (p.terminal ? BAR_INTERVAL_MS : LOG_INTERVAL_MS) * MS_NS;
     return p;
 }
