@@ -24,7 +24,7 @@ SAMPLING_FN void drafting_start_chain(const op_chain *chain, int i, const op_seq
     row->n_rows = 1;
     row->n_drafts = row->n_replay = 0;
     sample.position++;
-    sample.n_unseen = sample.n_logprobs = 0;
+    sample.n_unseen = sample.n_logprobs = sample.mask = 0;
     chain->tokens[i] = (uint32_t)token;
     chain->row_seq[i] = i;
     chain->samples[i] = sample;

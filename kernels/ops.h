@@ -87,6 +87,7 @@ typedef struct {
 } op_shape;
 
 static inline int op_aligned(int n) { return (n + OP_ALIGN - 1) / OP_ALIGN * OP_ALIGN; }
+static inline size_t op_mask_words(int n_vocab) { return ((size_t)n_vocab + 31) / 32; }
 static inline int op_attention_width(const op_attention_shape *a) {
     return (a->n_heads * (a->gated ? 2 : 1) + 2 * a->n_kv_heads) * a->head_dim;
 }
@@ -157,6 +158,7 @@ typedef struct {
     int32_t n_unseen; /* Drafts that penalties count besides `seen`: the tokens of this many rows, ending at `row`. */
     int32_t first_bias, n_bias; /* A run of op_batch.biases, in rising order of token, with no token twice. */
     int32_t n_logprobs;         /* Alternatives to report; OP_NONE also skips the token's own logprob. */
+    int32_t mask;               /* Row of op_batch.masks, counted from 1; 0 for none. */
 } op_sample;
 
 typedef struct {
@@ -187,9 +189,10 @@ typedef struct {
     const uint32_t *pages; /* Page lists, end to end. */
     const op_sample *samples;
     const op_bias *biases;
-    uint16_t *seen;       /* [any][n_vocab]. `accept` counts the tokens that stand, up to OP_SEEN_COUNT. */
-    op_result *results;   /* [n_samples] */
-    op_outcome *outcomes; /* [n_seqs] */
+    const uint32_t *masks; /* [any][op_mask_words]: bit t % 32 of word t / 32 is set if token t is allowed. */
+    uint16_t *seen;        /* [any][n_vocab]. `accept` counts the tokens that stand, up to OP_SEEN_COUNT. */
+    op_result *results;    /* [n_samples] */
+    op_outcome *outcomes;  /* [n_seqs] */
     void *pool;
 } op_batch;
 

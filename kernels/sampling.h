@@ -2,7 +2,8 @@
  *
  * For one row of logits:
  *  1. If any logit is not finite, there is no token.
- *  2. x[t] = sampling_penalise(logit[t] + bias[t], sampling_with_drafts(seen[t])). A token at -INFINITY is out.
+ *  2. x[t] = sampling_penalise(logit[t] + bias[t], sampling_with_drafts(seen[t])). A token at -INFINITY is out,
+ *     and so is one that the mask does not allow.
  *  3. At temperature 0 the token is the argmax of x. Otherwise s[t] = (x[t] - max x) / temperature, and:
  *     min-p keeps s[t] >= log(min_p);
  *     top-k then keeps the tokens whose s is at least the k-th largest;

@@ -53,6 +53,7 @@ bool rig_open(rig *r, const op_backend *backend, const op_options *options, cons
     b->pages = take(r, sizeof *b->pages * check_pool_pages(shape));
     b->samples = take(r, sizeof *b->samples * shape->max_samples);
     b->biases = take(r, sizeof *b->biases * shape->max_samples * shape->n_vocab);
+    b->masks = take(r, sizeof *b->masks * shape->max_samples * op_mask_words(shape->n_vocab));
     b->seen = take(r, sizeof *b->seen * shape->max_samples * shape->n_vocab);
     b->results = take(r, sizeof *b->results * shape->max_samples);
     b->pool = take(r, shape->page_bytes * check_pool_pages(shape));

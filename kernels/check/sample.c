@@ -10,13 +10,14 @@
 
 enum { N_CASES = 56, CASES_PER_ODDITY = 3, N_DRAFTED = 4 /* Drafts are among the first tokens. */ };
 
-/* One batch of samples. Sample i uses row i of `seen`, or none. */
+/* One batch of samples. Sample i uses row i of `seen` and of `masks`, or none. */
 typedef struct {
     int n, n_vocab, stride, n_biases;
     float *logits;
     op_sample *samples;
     op_bias *biases;
     uint16_t *seen;
+    uint32_t *masks;
     int n_rows;
     uint32_t tokens[OP_MAX_DRAFTS + 1];
 } trial;
@@ -65,6 +66,15 @@ static void add_penalties(checker *c, trial *r, int i) {
     if (c->shape.max_draft_rows && rng_below(&c->rng, 3)) add_drafts(c, r, i);
 }
 
+/* Allows about one token in `one_in`, and always one at least. */
+static void add_mask(checker *c, trial *r, int i, int one_in) {
+    size_t n_words = op_mask_words(r->n_vocab);
+    uint32_t *mask = memset(r->masks + i * n_words, 0, n_words * sizeof *mask), surely = rng_below(&c->rng, r->n_vocab);
+    for (uint32_t t = 0; t < 32 * n_words; t++)
+        if (t == surely || !rng_below(&c->rng, one_in)) mask[t / 32] |= 1u << t % 32;
+    r->samples[i].mask = i + 1;
+}
+
 static void make_sample(checker *c, trial *r, int i) {
     op_sample *s = &r->samples[i];
     *s = (op_sample){.row = (int)rng_below(&c->rng, r->n_rows), .repetition_penalty = 1, .seen = OP_NONE};
@@ -80,6 +90,7 @@ static void make_sample(checker *c, trial *r, int i) {
     make_logits(c, r->logits + (size_t)i * r->stride, r->n_vocab, r->stride);
     if (!rng_below(&c->rng, 3)) add_biases(c, r, s, (int)PICK(c, 2, 50), false);
     if (rng_below(&c->rng, 2)) add_penalties(c, r, i);
+    if (!rng_below(&c->rng, 3)) add_mask(c, r, i, (int)PICK(c, 2, 40, 1e9f));
 }
 
 static void make_odd(checker *c, trial *r, int i, int oddity) {
@@ -115,6 +126,7 @@ static void launch(rig *rig, const trial *r, int first, int n, op_result *result
     rig_put(rig, batch->samples, r->samples + first, sizeof *r->samples * n);
     rig_put(rig, batch->biases, r->biases, sizeof *r->biases * r->n_biases);
     rig_put(rig, batch->seen, r->seen, sizeof *r->seen * r->n * r->n_vocab);
+    rig_put(rig, batch->masks, r->masks, sizeof *r->masks * r->n * op_mask_words(r->n_vocab));
     rig_fill(rig, batch->results, CHECK_POISON, sizeof *results * n);
     rig->backend->sample(rig->dev, rig->in, batch);
     rig_get(rig, results, batch->results, sizeof *results * n);
@@ -166,6 +178,7 @@ bool check_sample(checker *c, errmsg *err) {
     r.samples = mem_zalloc(r.n, sizeof *r.samples);
     r.biases = mem_zalloc(n_cells, sizeof *r.biases);
     r.seen = mem_zalloc(n_cells, sizeof *r.seen);
+    r.masks = mem_zalloc(r.n * op_mask_words(r.n_vocab), sizeof *r.masks);
     r.n_rows = MIN(c->shape.max_rows, (int)COUNT_OF(r.tokens));
     for (int i = 0; i < r.n_rows; i++) r.tokens[i] = rng_below(&c->rng, MIN(N_DRAFTED, r.n_vocab));
     bool ok = true;
@@ -181,5 +194,6 @@ bool check_sample(checker *c, errmsg *err) {
     free(r.samples);
     free(r.biases);
     free(r.seen);
+    free(r.masks);
     return ok;
 }

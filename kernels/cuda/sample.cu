@@ -53,6 +53,7 @@ struct job {
     const float *logits;
     const op_sample *samples;
     const op_bias *biases;
+    const uint32_t *masks;
     const uint16_t *seen;
     const uint32_t *tokens;
     op_result *results;
@@ -64,6 +65,7 @@ struct row {
     op_sample s;
     const float *logits;
     const op_bias *biases;
+    const uint32_t *mask;   /* NULL without one. */
     const uint16_t *seen;   /* NULL without penalties. */
     const uint32_t *tokens; /* The batch's. */
     summary *groups;
@@ -75,6 +77,7 @@ struct row {
         n_groups = all.n_groups;
         logits = all.logits + (size_t)blockIdx.x * ROUND_UP(n_vocab, OP_ALIGN);
         biases = s.row != OP_NONE && s.n_bias ? all.biases + s.first_bias : nullptr;
+        mask = s.row != OP_NONE && s.mask ? all.masks + (size_t)(s.mask - 1) * DIV_UP(n_vocab, 32) : nullptr;
         seen = s.row != OP_NONE && s.seen != OP_NONE ? all.seen + (size_t)s.seen * n_vocab : nullptr;
         tokens = all.tokens;
         groups = all.groups + (size_t)blockIdx.x * n_groups;
@@ -127,9 +130,7 @@ __device__ __forceinline__ uint32_t count_unseen(const row &r, int first) {
     return counts;
 }
 
-__device__ __forceinline__ float8 adjust(const row &r, int first, float8 x) {
-    if (r.biases) add_biases(r, first, x);
-    if (!r.seen) return x;
+__device__ __forceinline__ void penalise(const row &r, int first, float8 &x) {
     uint32_t unseen = count_unseen(r, first);
 #pragma unroll
     for (int j = 0; j < 8; j++) {
@@ -137,6 +138,16 @@ __device__ __forceinline__ float8 adjust(const row &r, int first, float8 x) {
         int seen = r.seen[first + j], room = OP_SEEN_COUNT - (seen & OP_SEEN_COUNT);
         x.v[j] = sampling_penalise(x.v[j], seen + min((int)(unseen >> 4 * j & 15), room), &r.s);
     }
+}
+
+__device__ __forceinline__ float8 adjust(const row &r, int first, float8 x) {
+    if (r.biases) add_biases(r, first, x);
+    if (r.seen) penalise(r, first, x);
+    if (!r.mask || first >= r.n_vocab) return x;
+    uint32_t allowed = r.mask[first / 32] >> first % 32;
+#pragma unroll
+    for (int j = 0; j < 8; j++)
+        if (!(allowed >> j & 1)) x.v[j] = -INFINITY;
     return x;
 }
 
@@ -392,8 +403,8 @@ size_t cuda_sample_scratch_bytes(const op_shape *shape) {
 
 void cuda_sample(cudaStream_t stream, void *scratch, int n_vocab, const float *logits, const op_batch *batch) {
     int n_groups = DIV_UP(n_vocab, GROUP_TOKENS), n_warps = MIN(n_groups, SPREAD_WARPS);
-    job all = {logits,         batch->samples,     batch->biases, batch->seen, batch->tokens,
-               batch->results, (summary *)scratch, n_vocab,       n_groups};
+    job all = {logits,        batch->samples, batch->biases,      batch->masks, batch->seen,
+               batch->tokens, batch->results, (summary *)scratch, n_vocab,      n_groups};
     dim3 spread(batch->n_samples, DIV_UP(n_groups, n_warps));
     launch(summarise, spread, n_warps * WARP, 0, stream, all);
     launch(weigh, spread, n_warps * WARP, WARP * sizeof(u64), stream, all);

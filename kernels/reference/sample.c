@@ -60,6 +60,8 @@ static int choose(entry *entries, const float *logits, int n, const op_sample *s
         uint16_t seen = sampling_with_drafts(batch->seen[(size_t)s->seen * n + t], t, batch->tokens, s);
         entries[t].value = sampling_penalise(entries[t].value, seen, s);
     }
+    for (int t = 0; s->mask && t < n; t++)
+        if (!(batch->masks[(s->mask - 1) * op_mask_words(n) + t / 32] >> t % 32 & 1)) entries[t].value = -INFINITY;
     qsort(entries, n, sizeof *entries, best_first);
     if (entries[0].value == -INFINITY) return OP_NONE;
     return s->temperature == 0 ? (int)entries[0].token : draw(entries, n, s);

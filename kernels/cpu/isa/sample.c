@@ -61,6 +61,15 @@ static void penalise(const row *r, const uint16_t *seen, const uint32_t *tokens,
     for (int i = 0; i < s->n_unseen; i++) r->x[tokens[s->row - i]] = drafted[i];
 }
 
+static void apply_mask(const row *r, const uint32_t *mask) {
+    ivec lane_bits;
+    for (int lane = 0; lane < LANES; lane++) lane_bits[lane] = 1 << lane;
+    for (int t = 0; t < r->n_vocab; t += LANES) {
+        ivec out = ((int32_t)(mask[t / 32] >> t % 32) & lane_bits) == 0;
+        vec_store(r->x + t, (vec)(((ivec)vec_load(r->x + t) & ~out) | ((ivec)vec_splat(-INFINITY) & out)));
+    }
+}
+
 static void find_maxima(row *r) {
     r->max = -INFINITY;
     for (int b = 0; b < r->n_blocks; b++) {
@@ -251,12 +260,13 @@ static void sample_row(const void *context, int index, int thread) {
 
     for (int i = s->first_bias; i < s->first_bias + s->n_bias; i++) x[batch->biases[i].token] += batch->biases[i].bias;
     if (s->seen != OP_NONE) penalise(&r, batch->seen + (size_t)s->seen * n_vocab, batch->tokens, s);
+    if (s->mask) apply_mask(&r, batch->masks + (s->mask - 1) * op_mask_words(n_vocab));
     find_maxima(&r);
     if (!(r.max > -INFINITY)) return;
     result->token = s->temperature == 0 ? argmax(&r) : draw_filtered(&r, s);
 
     if (s->n_logprobs == OP_NONE) return;
-    if (s->n_bias || s->seen != OP_NONE) {
+    if (s->n_bias || s->seen != OP_NONE || s->mask) {
         load(&r, logits);
         find_maxima(&r);
     }
