@@ -175,8 +175,9 @@ void admission_admit(sched *s) {
         if (r->leader && r->leader->n_computed < r->n_shared) continue;
         vec_reserve(&r->pages, pages_for(s, (uint32_t)r->tokens.n));
         /* The last token is always computed, for its logits. */
-        kv_match match = kv_tree_match(s->tree, prefix_of(s, r, (uint32_t)r->tokens.n - 1), r->pages.at);
-        if (s->config.prefix_caching && find_leader(s, r, match.n_usable)) continue;
+        uint32_t n_wanted = r->scores ? 0 : (uint32_t)r->tokens.n - 1;
+        kv_match match = kv_tree_match(s->tree, prefix_of(s, r, n_wanted), r->pages.at);
+        if (s->config.prefix_caching && !r->scores && find_leader(s, r, match.n_usable)) continue;
         if (!reserve(s, r, match)) break; /* Nobody overtakes it, so small requests cannot starve a large one. */
         start(s, r, match);
         n_rows += is_long(s, r) ? 0 : MIN(rows_left(r), s->config.max_chunk);

@@ -69,12 +69,15 @@ static void plan_drafts(sched *s, sched_item *item) {
 /* Gives r as many rows as it can use before the step has `limit`. */
 static void plan_item(sched *s, sched_request *r, uint32_t limit) {
     sched_batch *b = &s->batch;
-    if (b->n_rows >= limit) return;
+    uint32_t most = MIN(rows_left(r), s->config.max_chunk), scored_room = s->config.max_scored_rows - b->n_scored_rows;
+    if (r->scores && rows_left(r) - 1 > scored_room) most = MIN(most, scored_room);
+    if (b->n_rows >= limit || !most) return;
     sched_item *item = &b->items[b->n_items++];
     *item = (sched_item){.request = r, .position = r->n_computed, .fresh = r->fresh};
-    item->n_rows = MIN(MIN(rows_left(r), s->config.max_chunk), limit - b->n_rows);
+    item->n_rows = MIN(most, limit - b->n_rows);
     snapshots_plan(s, item);
     item->samples = item->n_rows == rows_left(r);
+    if (r->scores) b->n_scored_rows += item->n_scored = item->n_rows - item->samples;
     if (rows_left(r) == 1) plan_drafts(s, item);
     b->n_rows += item->n_rows;
 
@@ -91,7 +94,7 @@ static void plan_item(sched *s, sched_request *r, uint32_t limit) {
 /* Streams get their row first. Prefills share the rest, oldest first, with half kept for long ones if there are any. */
 sched_batch *sched_plan(sched *s) {
     sched_batch *b = &s->batch;
-    b->n_items = b->n_rows = b->n_draft_rows = 0;
+    b->n_items = b->n_rows = b->n_draft_rows = b->n_scored_rows = 0;
     admission_grow(s);
     admission_admit(s);
 
@@ -138,6 +141,7 @@ static void commit_item(sched *s, sched_item *item) {
     r->log_row = item->log_out;
     r->n_computed += item->n_rows - item->n_drafts + r->n_lagging;
     r->n_drafts = 0;
+    r->scores &= !item->samples;
     snapshots_commit(s, item);
     if (item->finish) sched_remove(s, r);
 }

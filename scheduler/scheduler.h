@@ -26,7 +26,8 @@ typedef struct {
     uint32_t max_chunk;   /* Rows of one request in one step. */
     uint32_t horizon;     /* Output tokens reserved at admission. */
     bool prefix_caching;
-    uint32_t max_draft_rows; /* Drafts verified in one step, over all requests. */
+    uint32_t max_draft_rows;  /* Drafts verified in one step, over all requests. */
+    uint32_t max_scored_rows; /* Likewise, prompt rows whose next token is scored. */
     /* Tokens that an MTP head may draft in a step; 0 without one. The head's KV at a position depends on the next
      * token too, so with a head n cached positions are found by n + 1 tokens. */
     uint32_t max_chain;
@@ -48,6 +49,7 @@ typedef struct sched_request {
     uint64_t tenant[2];              /* Only requests with equal words share cached prefixes. */
     uint32_t marks[SCHED_MAX_MARKS]; /* Lengths at which later prompts are likely to diverge, in any order. */
     uint32_t n_marks;
+    bool scores;       /* Until its first token, each prompt row scores the next, so none comes from the cache. */
     uint32_t n_drafts; /* Guesses for the next step to verify. Set it after a commit that gave the request a token. */
 
     /* The scheduler's. The caller may read them. */
@@ -82,6 +84,7 @@ typedef struct {
     uint32_t position, n_rows;
     uint32_t n_drafts, log_out; /* The last rows are drafts, which are logged and kept out of the state. */
     uint32_t n_replay, log_in;  /* Logged rows to bring into the state first. */
+    uint32_t n_scored;          /* The first rows, each of which scores the token after it. */
     bool samples;               /* The last n_drafts + 1 rows each yield a token. */
     bool fresh;                 /* Its first step since it was admitted. */
     bool copies;                /* First copy one page. */
@@ -98,7 +101,7 @@ typedef struct {
 
 typedef struct {
     sched_item *items;
-    uint32_t n_items, n_rows, n_draft_rows;
+    uint32_t n_items, n_rows, n_draft_rows, n_scored_rows;
     id_vec snapshot_pages;
 } sched_batch;
 

@@ -5,13 +5,13 @@
 #include "worker/buffers.h"
 
 typedef struct {
-    int max_seqs, max_rows, max_draft_rows;
+    int max_seqs, max_rows, max_draft_rows, max_scored_rows;
     uint64_t overhead; /* On a CPU: code, tokenizer text, prompts and books. On a GPU: libraries and graphs. */
     uint64_t reserve;  /* With a share of what is available, left to the system and, on a CPU, the router. */
 } device_defaults;
 
-static const device_defaults cpu_defaults = {64, 256, 64, 128 * MIB, 256 * MIB};
-static const device_defaults gpu_defaults = {256, 4096, 256, 768 * MIB, 0};
+static const device_defaults cpu_defaults = {64, 256, 64, 48, 128 * MIB, 256 * MIB};
+static const device_defaults gpu_defaults = {256, 4096, 256, 256, 768 * MIB, 0};
 
 /* A pool that memory limits is a multiple of this, so that small changes in what is free do not change it. */
 #define POOL_STEP (64 * MIB)
@@ -34,7 +34,7 @@ static void plan_shapes(budget *b, const worker_config *o, const model_config *m
     s->max_seqs = MIN(s->max_rows, o->max_seqs ? o->max_seqs : defaults->max_seqs);
     if (o->speculation != SPECULATION_OFF)
         s->max_draft_rows = MIN(defaults->max_draft_rows, OP_MAX_DRAFTS * s->max_seqs);
-    s->max_samples = MIN(s->max_rows, s->max_seqs + s->max_draft_rows);
+    s->max_samples = MIN(s->max_rows, s->max_seqs + s->max_draft_rows + defaults->max_scored_rows);
     b->n_gdn_layers = m->n_gdn_layers;
     b->fixed_depth = MAX(0, o->speculation - SPECULATION_OFF);
     s->page_bytes = (m->n_attention_layers + mtp) * op_kv_layer_bytes(s);
@@ -48,6 +48,7 @@ static void plan_shapes(budget *b, const worker_config *o, const model_config *m
         .horizon = o->horizon,
         .prefix_caching = o->prefix_caching,
         .max_draft_rows = s->max_draft_rows,
+        .max_scored_rows = defaults->max_scored_rows,
         .max_chain = !mtp             ? 0
                      : b->fixed_depth ? b->fixed_depth
                                       : OP_MAX_CHAIN,

@@ -93,8 +93,13 @@ engine *engine_new(const worker_config *config, const device *dev, errmsg *err) 
     return NULL;
 }
 
+static void forget_outputs(engine *e) {
+    while (e->step.n_outputs) prompt_scores_free(&e->outputs[--e->step.n_outputs].scores);
+}
+
 void engine_free(engine *e) {
     if (!e) return;
+    forget_outputs(e);
     engine_cancel_all(e);
     sched_free(e->sched);
     speculation_free(e->speculation);
@@ -183,18 +188,22 @@ static void commit(engine *e, const step_answers *answers) {
     const op_result *results = answers->results;
     for (uint32_t i = 0; i < e->plan->n_items; i++) {
         sched_item *item = &e->plan->items[i];
+        submission *s = submission_of(item->request);
+        if (item->n_scored)
+            prompt_scores_add(&s->scores, item->position, results, item->n_scored, s->sample.n_logprobs);
+        results += item->n_scored;
         if (!item->samples) continue;
         item->n_tokens = (uint32_t)answers->outcomes[i].n_accepted + 1;
-        for (uint32_t j = 0; j < item->n_tokens; j++) item->tokens[j] = results[j].token;
+        for (uint32_t j = 0; j < item->n_tokens; j++) item->tokens[j] = s->scores.broken ? OP_NONE : results[j].token;
         results += item->n_drafts + 1;
     }
     sched_commit(e->sched);
 }
 
 static void report_all(engine *e, const op_result *results) {
-    e->step.n_outputs = 0;
     for (const sched_item *item = e->plan->items; item < e->plan->items + e->plan->n_items; item++) {
         submission *s = submission_of(item->request);
+        results += item->n_scored;
         if (item->samples || !s->started) {
             submission_output *out = &e->outputs[e->step.n_outputs];
             submission_report(s, item, results, out);
@@ -208,6 +217,7 @@ static void report_all(engine *e, const op_result *results) {
 
 bool engine_step(engine *e, Pb__Step **step, errmsg *err) {
     *step = NULL;
+    forget_outputs(e);
     if (!(e->plan = sched_plan(e->sched))) return true;
     draft_orders orders = plan_drafting(e);
     step_answers answers;

@@ -46,6 +46,7 @@ static void set_shape(runner *r, round_shape s) {
     b->pages = a.pages;
     b->samples = a.samples;
     b->biases = r->buffers.device.biases;
+    b->masks = r->buffers.device.masks;
     b->seen = r->buffers.device.seen;
     b->results = a.results;
     b->outcomes = a.outcomes;
@@ -156,7 +157,7 @@ static bool set_up(runner *r, const sched_item *item, errmsg *err) {
 static round_shape shape_of(const sched_batch *plan, int depth) {
     round_shape s = {.n_seqs = (int)plan->n_items, .n_rows = (int)plan->n_rows, .depth = depth};
     for (const sched_item *item = plan->items; item < plan->items + plan->n_items; item++) {
-        s.n_samples += (int)(item->samples + item->n_drafts);
+        s.n_samples += (int)(item->n_scored + item->samples + item->n_drafts);
         s.max_seq_rows = MAX(s.max_seq_rows, (int)item->n_rows);
         s.n_replay_rows += (int)item->n_replay;
     }
@@ -173,9 +174,10 @@ bool runner_step(runner *r, const sched_batch *plan, const draft_orders *orders,
     const graph *g = find_graph(r, plan, need);
     set_shape(r, g ? g->shape : need);
     const step_memory *from = &r->buffers.host, *to = &r->buffers.device;
-    step_bytes n_bytes = step_write(from, &r->batch, plan);
+    step_bytes n_bytes = step_write(from, &r->batch, plan, r->budget->shape.n_vocab);
     ops->upload(r->dev->handle, to->plan, from->plan, n_bytes.plan);
     if (n_bytes.biases) ops->upload(r->dev->handle, to->biases, from->biases, n_bytes.biases);
+    if (n_bytes.masks) ops->upload(r->dev->handle, to->masks, from->masks, n_bytes.masks);
     if (g)
         ops->replay(r->dev->handle, g->id);
     else

@@ -8,7 +8,7 @@ typedef struct runner runner;
 
 /* Valid until the next step. */
 typedef struct {
-    const op_result *results;   /* n_drafts + 1 for each item that samples, in order. */
+    const op_result *results;   /* For each item in order: n_scored, then n_drafts + 1 if it samples. */
     const op_outcome *outcomes; /* One for each item, if any samples. */
     int n_passes;               /* Of the MTP head. */
 } step_answers;

@@ -9,7 +9,9 @@ _Static_assert(SCHED_MAX_SNAPSHOTS + 1 <= OP_MAX_SAVES, "a step saves its snapsh
 typedef struct {
     step_arrays to;
     op_bias *biases;
-    int32_t n_rows, n_seqs, n_samples, n_pages, n_biases;
+    uint32_t *masks;
+    size_t mask_words;
+    int32_t n_rows, n_seqs, n_samples, n_pages, n_biases, n_masks;
 } writer;
 
 static int32_t write_pages(writer *w, const kv_page *pages, size_t n) {
@@ -41,6 +43,28 @@ static void write_rows(writer *w, const sched_item *item) {
     }
 }
 
+static uint32_t *next_mask(const writer *w) { return w->masks + w->n_masks * w->mask_words; }
+
+/* A prompt token is scored by sampling with every other token masked. */
+static void write_scored(writer *w, const sched_item *item, int32_t first_row) {
+    for (int32_t row = first_row; row < first_row + (int32_t)item->n_scored; row++) {
+        uint32_t *mask = memset(next_mask(w), 0, w->mask_words * sizeof *mask), token = w->to.next_tokens[row];
+        mask[token / 32] = 1u << token % 32;
+        w->to.samples[w->n_samples++] = (op_sample){.row = row,
+                                                    .seen = OP_NONE,
+                                                    .n_logprobs = submission_of(item->request)->sample.n_logprobs,
+                                                    .mask = ++w->n_masks};
+    }
+}
+
+static void write_samples(writer *w, const sched_item *item) {
+    for (int j = 0; j <= (int)item->n_drafts; j++) {
+        op_sample *sample = &w->to.samples[w->n_samples++];
+        *sample = submission_sample(submission_of(item->request), j, w->biases, &w->n_biases);
+        sample->row = w->n_rows - 1 - (int)item->n_drafts + j;
+    }
+}
+
 static void write_item(writer *w, const sched_batch *plan, const sched_item *item) {
     const sched_request *request = item->request;
     op_seq *seq = &w->to.seqs[w->n_seqs];
@@ -54,21 +78,18 @@ static void write_item(writer *w, const sched_batch *plan, const sched_item *ite
         .log_out = (int32_t)item->log_out,
         .n_replay = (int32_t)item->n_replay,
         .log_in = (int32_t)item->log_in,
-        .first_sample = item->samples ? w->n_samples : OP_NONE,
+        .first_sample = item->samples ? w->n_samples + (int32_t)item->n_scored : OP_NONE,
         .n_positions = (int32_t)(request->pages.n * OP_PAGE_TOKENS),
     };
     if (request->state.n) write_states(w, seq, plan, item);
     write_rows(w, item);
     w->n_seqs++;
-    for (int j = 0; item->samples && j <= seq->n_drafts; j++) {
-        op_sample *sample = &w->to.samples[w->n_samples++];
-        *sample = submission_sample(submission_of(item->request), j, w->biases, &w->n_biases);
-        sample->row = w->n_rows - 1 - seq->n_drafts + j;
-    }
+    write_scored(w, item, seq->first_row);
+    if (item->samples) write_samples(w, item);
 }
 
-step_bytes step_write(const step_memory *host, const op_batch *counts, const sched_batch *plan) {
-    writer w = {.to = buffers_arrays(host, counts), .biases = host->biases};
+step_bytes step_write(const step_memory *host, const op_batch *counts, const sched_batch *plan, int n_vocab) {
+    writer w = {buffers_arrays(host, counts), host->biases, host->masks, .mask_words = op_mask_words(n_vocab)};
     for (uint32_t i = 0; i < plan->n_items; i++) write_item(&w, plan, &plan->items[i]);
     for (int i = w.n_rows; i < counts->n_rows; i++) {
         w.to.tokens[i] = w.to.next_tokens[i] = 0;
@@ -76,5 +97,6 @@ step_bytes step_write(const step_memory *host, const op_batch *counts, const sch
     }
     for (int i = w.n_seqs; i < counts->n_seqs; i++) w.to.seqs[i] = (op_seq){0};
     for (int i = w.n_samples; i < counts->n_samples; i++) w.to.samples[i] = (op_sample){.row = OP_NONE};
-    return (step_bytes){(size_t)((char *)(w.to.pages + w.n_pages) - host->plan), w.n_biases * sizeof *w.biases};
+    return (step_bytes){(size_t)((char *)(w.to.pages + w.n_pages) - host->plan), w.n_biases * sizeof *w.biases,
+                        w.n_masks * w.mask_words * sizeof *w.masks};
 }

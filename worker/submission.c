@@ -39,6 +39,7 @@ static bool validate(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_model_l
     if (m->n_stop_tokens > LINK_MAX_STOP_TOKENS || m->n_marks > LINK_MAX_MARKS ||
         m->top_logprobs > LINK_MAX_TOP_LOGPROBS)
         return err_set(err, "too many stop tokens, marks or log-probabilities");
+    if (m->prompt_logprobs && !m->logprobs) return err_set(err, "prompt log-probabilities need the output's too");
     if (m->cache_partition.len && m->cache_partition.len != LINK_PARTITION_BYTES)
         return err_set(err, "the cache partition has the wrong length");
     if (!sampling_is_valid(m->sampling) || !biases_are_valid(m, n_vocab))
@@ -89,6 +90,7 @@ submission *submission_new(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_m
     sched_request *r = &s->request;
     r->tokens = (id_vec){mem_copy(m->tokens, m->n_tokens * sizeof *m->tokens), m->n_tokens, m->n_tokens};
     r->max_length = m->n_prompt + m->max_tokens;
+    r->scores = m->prompt_logprobs && m->n_tokens == m->n_prompt;
     r->stop_tokens = s->stop_tokens;
     for (size_t i = 0; i < m->n_stop_tokens; i++) s->stop_tokens[r->n_stop_tokens++] = m->stop_tokens[i];
     for (size_t i = 0; i < m->n_marks; i++) r->marks[r->n_marks++] = m->marks[i];
@@ -99,6 +101,7 @@ submission *submission_new(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_m
 void submission_free(submission *s) {
     free(s->request.tokens.at);
     request_drafts_free(&s->drafts);
+    prompt_scores_free(&s->scores);
     free(s->biases.at);
     free(s->early_biases.at);
     free(s);
@@ -144,6 +147,11 @@ void submission_report(submission *s, const sched_item *item, const op_result *r
     m->finish = finishes[item->finish];
     if (item->finish == SCHED_FAILED) m->error = "the model produced logits that are not finite";
 
+    if (item->n_tokens) {
+        out->scores = s->scores;
+        s->scores = (prompt_scores){0};
+        prompt_scores_show(&out->scores, m);
+    }
     m->tokens = out->tokens;
     m->logprobs = out->logprobs;
     m->top_tokens = out->top_tokens;

@@ -4,6 +4,7 @@
 
 #include "kernels/ops.h"
 #include "proto/link.h"
+#include "worker/prompt_scores.h"
 #include "worker/speculation/speculation.h"
 
 enum { SUBMISSION_MAX_BIASES = LINK_MAX_BIASES + LINK_MAX_STOP_TOKENS };
@@ -18,6 +19,7 @@ typedef struct submission {
     op_sample sample;                  /* The fields that are the same at every position. */
     VEC(op_bias) biases, early_biases; /* The second, for use before min_length, also bans the stop tokens. */
     request_drafts drafts;
+    prompt_scores scores;
 } submission;
 
 static inline submission *submission_of(sched_request *request) { return (submission *)request; }
@@ -36,6 +38,7 @@ typedef struct {
     Pb__Output message;
     uint32_t tokens[OP_MAX_DRAFTS + 1], top_tokens[(OP_MAX_DRAFTS + 1) * OP_MAX_LOGPROBS];
     float logprobs[OP_MAX_DRAFTS + 1], top_logprobs[(OP_MAX_DRAFTS + 1) * OP_MAX_LOGPROBS];
+    prompt_scores scores; /* The caller frees them once the message is sent. */
 } submission_output;
 
 /* Tells what a committed item did. `results` are those of its tokens. */
