@@ -7,7 +7,11 @@
  *
  * Same bytes: an output row is a function of its own inputs and its sequence's history alone. It never depends on
  * the other rows, their number, its place among them, how its sequence was cut into steps, which pages hold the
- * history, what unused memory holds (which may be NaN), or the thread count. */
+ * history, what unused memory holds (which may be NaN), or the thread count.
+ *
+ * Ranks: several devices, one to a process, may hold a shard of the model each. They queue the same operations with
+ * the same batches. Those marked "collective" then exchange data, in a sequence that op_batch's counts alone decide,
+ * and leave the same bytes on every rank. They wait for a missing rank for ever: its owner ends them all. */
 #pragma once
 
 #include "common/error.h"
@@ -24,6 +28,9 @@ enum {
     OP_MAX_LOGPROBS = 20, /* Alternatives reported for one sampled token. */
     OP_MAX_DRAFTS = 15,   /* Rows of one sequence that a step verifies. */
     OP_MAX_CHAIN = 7,     /* Tokens that the MTP head drafts for one sequence in a step. */
+    OP_MAX_RANKS = 8,
+    OP_VOCAB_RUN = 128,   /* Ranks divide the vocabulary at multiples of this. */
+    OP_USUAL_TOP_K = 128, /* The least op_batch.max_top_k, and that of every graph. */
     OP_NONE = -1,         /* In any field that holds an index. */
 };
 
@@ -84,7 +91,20 @@ typedef struct {
     int max_draft_rows;                  /* Over all the sequences of a step; 0 without speculation. */
     int max_positions;                   /* Of one sequence. */
     bool fp8_kv;
+    /* With 2 or more ranks, `intermediate` and the numbers of heads are this rank's own, and may differ between ranks.
+     * The rest is the same on all: n_vocab is the whole vocabulary, as it is in `seen`, masks and token ids. */
+    int rank, n_ranks; /* 0 ranks means 1. */
 } op_shape;
+
+/* A rank's rows of every OP_MATRIX_VOCAB matrix, and so its logits, are those of the tokens from op_first_token of
+ * that rank to that of the next. Each rank has some. */
+static inline int op_first_token(const op_shape *s, int rank) {
+    int n_runs = (s->n_vocab + OP_VOCAB_RUN - 1) / OP_VOCAB_RUN;
+    return rank == 0 ? 0 : rank >= s->n_ranks ? s->n_vocab : n_runs * rank / s->n_ranks * OP_VOCAB_RUN;
+}
+static inline int op_own_tokens(const op_shape *s) {
+    return op_first_token(s, s->rank + 1) - op_first_token(s, s->rank);
+}
 
 static inline int op_aligned(int n) { return (n + OP_ALIGN - 1) / OP_ALIGN * OP_ALIGN; }
 static inline size_t op_mask_words(int n_vocab) { return ((size_t)n_vocab + 31) / 32; }
@@ -183,6 +203,7 @@ typedef struct {
     int n_rows, n_seqs, n_samples;
     int max_seq_rows;       /* No sequence has more rows than this. */
     int n_replay_rows;      /* At least the sum of the sequences' n_replay. */
+    int max_top_k;          /* With ranks: at least OP_USUAL_TOP_K, and every top_k that is below n_vocab. */
     const uint32_t *tokens; /* [n_rows] */
     const int32_t *row_seq; /* [n_rows]: index into seqs; OP_NONE for a padding row. */
     const op_seq *seqs;
@@ -244,6 +265,12 @@ typedef struct {
     int n_threads; /* On the host; 0 for one per core that this process may use. */
 } op_options;
 
+/* How ranks find each other. Rank 0 makes it, and its owner carries it to the other processes of the machine. */
+typedef struct {
+    char bytes[128]; /* An ncclUniqueId fits. */
+    int fd;          /* A descriptor to go with them, such as shared memory; or OP_NONE. It is the owner's to close. */
+} op_ticket;
+
 typedef struct {
     /* Start-up. `open` allocates nothing large, so that the budget can be checked first; nothing is allocated
      * after the last of these calls. `close` releases all that the device made, and accepts NULL. */
@@ -255,6 +282,12 @@ typedef struct {
     op_matrix *(*matrix_new)(op_device *dev, const op_matrix_desc *desc, errmsg *err); /* Keeps no pointer. */
     void *(*alloc)(op_device *dev, size_t n_bytes, errmsg *err);                       /* Zeroed, 256-byte aligned. */
     void *(*alloc_host)(op_device *dev, size_t n_bytes, errmsg *err); /* Zeroed; the fastest to copy. */
+
+    /* Only with ranks, straight after `open`: rank 0 invites, and then all join, which may wait for the others and
+     * lowers info->memory_bytes by what it takes. `prepare` gets the same rank and n_ranks. Up to the first
+     * collective no other call waits for another rank, and `close` never does. NULL if the back end has no ranks. */
+    bool (*invite)(op_device *dev, int n_ranks, op_ticket *ticket, errmsg *err);
+    bool (*join)(op_device *dev, const op_ticket *ticket, int rank, int n_ranks, op_info *info, errmsg *err);
 
     /* op_info.numerics, with what making the matrices has added. NULL in a back end where that adds nothing. */
     const char *(*numerics)(op_device *dev);
@@ -269,11 +302,18 @@ typedef struct {
     int (*capture)(op_device *dev, void (*fn)(void *), void *context, errmsg *err);
     void (*replay)(op_device *dev, int graph);
 
-    /* residual[r] = table[tokens[r]].   residual: FP32 [n_rows, hidden] */
+    /* residual[r] = table[tokens[r]].   residual: FP32 [n_rows, hidden]
+     * Collective: the rank that has a token's row gives it to all. */
     void (*embed)(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch);
     /* residual[r] += delta[r], unless delta is NULL; y[r] = weight * residual[r] / sqrt(mean(residual[r]^2) + eps).
-     * All rows are `hidden` wide. With several ranks, delta is what they sum first. */
+     * All rows are `hidden` wide. */
     void (*add_norm)(op_device *dev, op_act *y, float *residual, const op_act *delta, const float *weight, int n_rows);
+    /* Only with ranks. `partial` queues nothing: it says where this rank's next `matmul` is to put its share of a sum,
+     * [max_rows, hidden], so that no copy is needed. The place is valid until the next collective.
+     * `sum_norm` is add_norm with delta = ((share 0 + share 1) + share 2) + ..., added in FP32 in that order for any
+     * n_rows. A back end may round delta to act_type, if it does so for any n_rows. Collective. */
+    op_act *(*partial)(op_device *dev);
+    void (*sum_norm)(op_device *dev, op_act *y, float *residual, const float *weight, int n_rows);
     /* x: [n_rows, k]. What y is depends on the matrix's kind. */
     void (*matmul)(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows);
     /* Norms and turns q and k, stores k and v in the pages, attends causally at scale 1 / sqrt(head_dim), and
@@ -285,7 +325,8 @@ typedef struct {
     void (*gdn)(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch);
     /* y[i] = x[samples[i].row], `hidden` wide; zeros for a padding entry. */
     void (*gather)(op_device *dev, op_act *y, const op_act *x, const op_batch *batch);
-    /* Fills batch->results, and leaves the logits as they were.   logits: [n_samples, op_aligned(n_vocab)] */
+    /* Fills batch->results, and leaves the logits as they were.   logits: [n_samples, op_aligned(op_own_tokens)]
+     * Collective: kernels/sharded_sampling.h has a way that gathers no logits. */
     void (*sample)(op_device *dev, const float *logits, const op_batch *batch);
 
     /* Ends a step that sampled: drafting_accept for each of its sequences. chain is NULL without an MTP head. */
@@ -293,7 +334,7 @@ typedef struct {
     /* After the chain's batch is sampled: drafting_next for each of the step's sequences. */
     void (*draft_next)(op_device *dev, const op_batch *batch, const op_chain *chain);
     /* The MTP head's input, with norms as in add_norm: y[r] = [norm(table[tokens[r]]) ; norm(hidden[r])], which is
-     * 2 * hidden wide, and residual[r] = 0. */
+     * 2 * hidden wide, and residual[r] = 0. Collective, as `embed` is. */
     void (*draft_stem)(op_device *dev, op_act *y, float *residual, const op_matrix *table, const uint32_t *tokens,
                        const float *token_norm, const op_act *hidden, const float *hidden_norm, int n_rows);
     /* Only the part of `attention` that stores k and v. May overwrite kv: [n_rows, 2 * kv_heads * head_dim] */
