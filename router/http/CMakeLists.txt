@@ -13,5 +13,6 @@ else()
   message(FATAL_ERROR "llhttp is missing: install libllhttp-dev, or node-llhttp where that does not exist")
 endif()
 
-add_library(http STATIC conn.c exchange.c h1.c h2.c server.c)
-target_link_libraries(http PUBLIC common PkgConfig::event PRIVATE llhttp PkgConfig::jansson PkgConfig::nghttp2)
+add_library(http STATIC conn.c exchange.c h1.c h2.c server.c tls.c)
+target_link_libraries(http PUBLIC common PkgConfig::event
+  PRIVATE llhttp PkgConfig::crypto PkgConfig::jansson PkgConfig::nghttp2 PkgConfig::ssl)

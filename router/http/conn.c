@@ -10,10 +10,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum {
-    READ_BYTES = 64 * KIB, /* Also how much unused input stops the reading. */
-    GRACE_MS = 1000,       /* How long an unwanted connection may stay silent before it is closed. */
-};
+enum { READ_BYTES = 64 * KIB }; /* Also how much unused input stops the reading. */
 
 void conn_wake(conn *c) {
     if (c->woken) return;
@@ -30,6 +27,13 @@ void conn_finish(conn *c) {
     conn_wake(c);
 }
 
+void conn_drain(conn *c) {
+    if (c->draining) return;
+    c->draining = c->patient = true;
+    c->drained_ns = clock_ns();
+    conn_wake(c);
+}
+
 static void close_session(conn *c) {
     while (!TAILQ_EMPTY(&c->exchanges)) exchange_free(TAILQ_FIRST(&c->exchanges));
     if (c->session) c->protocol->close(c);
@@ -42,6 +46,7 @@ void conn_free(conn *c) {
     event_free(c->writable);
     event_free(c->settle);
     if (c->broken) setsockopt(c->fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
+    tls_free(c->tls);
     close(c->fd);
     buf_free(&c->in);
     buf_free(&c->out);
@@ -61,20 +66,42 @@ static size_t receive(conn *c, const char *data, size_t n) {
     return c->protocol->receive(c, data, n);
 }
 
-static void on_readable(int fd, short what UNUSED, void *context) {
+/* Input that will only be discarded is not worth decrypting. */
+static input_state read_input(conn *c, char *data, size_t size, size_t *n) {
+    if (c->tls && c->state == CONN_OPEN) return tls_receive(c->tls, data, size, n);
+    ssize_t n_read = recv(c->fd, data, size, 0);
+    *n = (size_t)MAX(n_read, 0);
+    if (n_read < 0) return errno == EAGAIN || errno == EINTR ? INPUT_OPEN : INPUT_FAILED;
+    return n_read ? INPUT_OPEN : INPUT_ENDED;
+}
+
+static void refuse_plain_http(conn *c) {
+    tls_free(c->tls);
+    c->tls = NULL;
+    buf_puts(&c->out, "HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n\r\n"
+                      "{\"error\":{\"message\":\"This port takes HTTPS only. Use an https:// URL.\","
+                      "\"type\":\"invalid_request_error\",\"param\":null,\"code\":\"https_required\"}}");
+    conn_finish(c);
+}
+
+static void on_readable(int fd UNUSED, short what UNUSED, void *context) {
     conn *c = context;
     char data[READ_BYTES];
-    ssize_t n = recv(fd, data, sizeof data, 0);
-    if (n < 0) {
-        if (errno != EAGAIN && errno != EINTR) conn_free(c);
+    size_t n;
+    input_state state = read_input(c, data, sizeof data, &n);
+    if (state == INPUT_FAILED) {
+        conn_free(c);
         return;
     }
     conn_wake(c);
     c->traffic.moved |= n > 0;
-    c->input_ended = n == 0;
-    if (c->input_ended || c->state != CONN_OPEN) return;
-    size_t used = c->in.len ? 0 : receive(c, data, (size_t)n);
-    if (used < (size_t)n) buf_add(&c->in, data + used, (size_t)n - used);
+    c->input_ended = state == INPUT_ENDED;
+    c->input_blocked = state == INPUT_BLOCKED;
+    if (c->input_blocked) event_add(c->writable, NULL);
+    if (state == INPUT_NOT_TLS) refuse_plain_http(c);
+    if (!n || c->state != CONN_OPEN) return;
+    size_t used = c->in.len ? 0 : receive(c, data, n);
+    if (used < n) buf_add(&c->in, data + used, n - used);
 }
 
 static void produce(conn *c) {
@@ -88,7 +115,7 @@ static void produce(conn *c) {
 static bool send_output(conn *c) {
     if (!c->out.len || event_pending(c->writable, EV_WRITE, NULL)) return true;
     bool was_full = c->out.len >= CONN_OUTPUT_BYTES;
-    ssize_t n = send(c->fd, c->out.data, c->out.len, MSG_NOSIGNAL);
+    ssize_t n = c->tls ? tls_send(c->tls, c->out.data, c->out.len) : send(c->fd, c->out.data, c->out.len, MSG_NOSIGNAL);
     if (n < 0 && errno != EAGAIN && errno != EINTR) return false;
     if (n > 0) {
         buf_drop(&c->out, (size_t)n);
@@ -103,7 +130,7 @@ static bool send_output(conn *c) {
 }
 
 static void update_reading(conn *c) {
-    bool wanted = !c->input_ended && c->in.len < READ_BYTES;
+    bool wanted = !c->input_ended && !c->input_blocked && c->in.len < READ_BYTES;
     if (wanted && !c->reading) event_add(c->readable, NULL);
     if (!wanted && c->reading) event_del(c->readable);
     c->reading = wanted;
@@ -112,7 +139,9 @@ static void update_reading(conn *c) {
 static void start_lingering(conn *c) {
     c->state = CONN_LINGERING;
     c->since_ns = clock_ns();
-    if (!c->broken) shutdown(c->fd, SHUT_WR);
+    if (c->broken) return;
+    if (c->tls) tls_end_output(c->tls);
+    shutdown(c->fd, SHUT_WR);
 }
 
 static void on_settle(int fd UNUSED, short what UNUSED, void *context) {
@@ -135,13 +164,18 @@ static void on_settle(int fd UNUSED, short what UNUSED, void *context) {
     c->settling = false;
 }
 
-static void on_writable(int fd UNUSED, short what UNUSED, void *c) { conn_wake(c); }
+static void on_writable(int fd, short what, void *context) {
+    conn *c = context;
+    conn_wake(c);
+    if (c->input_blocked) on_readable(fd, what, c);
+}
 
 conn *conn_new(http_server *server, int fd, bool from_loopback, bool surplus) {
     conn *c = mem_zalloc(1, sizeof *c);
     *c = (conn){
         .server = server,
         .fd = fd,
+        .tls = server->tls ? tls_accept(server->tls, fd) : NULL,
         .from_loopback = from_loopback,
         .surplus = surplus,
         .since_ns = clock_ns(),
@@ -185,6 +219,10 @@ void conn_tick(conn *c, uint64_t now_ns) {
     if (is_over(c, now_ns)) {
         conn_free(c);
         return;
+    }
+    if (c->patient && c->protocol && c->protocol->has_waited(c, now_ns)) {
+        c->patient = false;
+        conn_wake(c);
     }
     exchange *x;
     TAILQ_FOREACH(x, &c->exchanges, link) exchange_tick(x, now_ns);

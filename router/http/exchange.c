@@ -154,9 +154,9 @@ void http_watch(http_request *request, http_callback *gone, http_callback *drain
     x->context = context;
 }
 
-typedef VEC(http_header) header_vec;
+void http_retire_connection(http_request *request) { conn_drain(((exchange *)request)->conn); }
 
-static void add_header(header_vec *headers, const char *name, const char *value) {
+void http_add_header(http_request *request, const char *name, const char *value) {
     char *text = mem_strdup(value);
     for (char *at = text; *at; at++)
         if (iscntrl((unsigned char)*at)) *at = ' ';
@@ -165,7 +165,15 @@ static void add_header(header_vec *headers, const char *name, const char *value)
     while (end > start && text[end - 1] == ' ') end--;
     text[end] = '\0';
     memmove(text, text + start, end - start + 1);
+    header_vec *headers = &((exchange *)request)->headers;
+    if (!headers->n) vec_reserve(headers, 8);
     vec_push(headers, (http_header){name, text});
+}
+
+static void free_headers(exchange *x) {
+    for (size_t i = 0; i < x->headers.n; i++) free((char *)x->headers.at[i].value);
+    free(x->headers.at);
+    x->headers = (header_vec){0};
 }
 
 /* length is NULL for a stream. */
@@ -175,16 +183,13 @@ static void begin(exchange *x, int status, const char *content_type, const char 
     x->begun = true;
     x->streamed = has_content && !length;
     x->bodiless = !has_content || (x->method.len && !strcmp(x->method.data, "HEAD"));
-    header_vec headers = {0};
-    vec_reserve(&headers, 8);
-    add_header(&headers, "date", server_date(x->conn->server));
-    if (content_type) add_header(&headers, "content-type", content_type);
-    if (length && has_content) add_header(&headers, "content-length", length);
-    for (; extra && extra->name; extra++) add_header(&headers, extra->name, extra->value);
-    vec_push(&headers, (http_header){0});
-    x->conn->protocol->begin(x, status, headers.at);
-    for (size_t i = 0; i < headers.n; i++) free((char *)headers.at[i].value);
-    free(headers.at);
+    http_add_header(&x->request, "date", server_date(x->conn->server));
+    if (content_type) http_add_header(&x->request, "content-type", content_type);
+    if (length && has_content) http_add_header(&x->request, "content-length", length);
+    for (; extra && extra->name; extra++) http_add_header(&x->request, extra->name, extra->value);
+    vec_push(&x->headers, (http_header){0});
+    x->conn->protocol->begin(x, status, x->headers.at);
+    free_headers(x);
     conn_wake(x->conn);
 }
 
@@ -304,5 +309,6 @@ void exchange_free(exchange *x) {
     buf_free(&x->method);
     buf_free(&x->target);
     buf_free(&x->fields);
+    free_headers(x);
     free(x);
 }

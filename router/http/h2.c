@@ -15,7 +15,7 @@ enum {
 
 typedef struct {
     nghttp2_session *ng;
-    bool said_goaway;
+    bool gave_notice, said_goaway;
 } h2_session;
 
 static nghttp2_session *ng_of(const conn *c) { return ((h2_session *)c->session)->ng; }
@@ -60,7 +60,8 @@ static int on_data(nghttp2_session *ng, uint8_t flags UNUSED, int32_t stream_id,
     return 0;
 }
 
-static int on_frame(nghttp2_session *ng, const nghttp2_frame *frame, void *context UNUSED) {
+static int on_frame(nghttp2_session *ng, const nghttp2_frame *frame, void *context) {
+    if (frame->hd.type == NGHTTP2_PING && frame->hd.flags & NGHTTP2_FLAG_ACK) ((conn *)context)->patient = false;
     if (frame->hd.type != NGHTTP2_HEADERS && frame->hd.type != NGHTTP2_DATA) return 0;
     exchange *x = nghttp2_session_get_stream_user_data(ng, frame->hd.stream_id);
     if (!x) return 0;
@@ -130,9 +131,16 @@ static size_t h2_receive(conn *c, const char *data, size_t n) {
     return n;
 }
 
+/* The first GOAWAY refuses nothing. Once the PING behind it comes back, so has every request sent before it. */
 static void h2_produce(conn *c) {
     h2_session *s = c->session;
-    if (c->draining && !s->said_goaway) {
+    if (c->patient && !s->gave_notice) {
+        nghttp2_submit_shutdown_notice(s->ng);
+        pass_frames(c); /* nghttp2 would send the PING first. */
+        nghttp2_submit_ping(s->ng, NGHTTP2_FLAG_NONE, NULL);
+        s->gave_notice = true;
+    }
+    if (c->draining && !c->patient && !s->said_goaway) {
         int32_t last_id = nghttp2_session_get_last_proc_stream_id(s->ng);
         nghttp2_submit_goaway(s->ng, NGHTTP2_FLAG_NONE, last_id, NGHTTP2_NO_ERROR, NULL, 0);
         s->said_goaway = true;
@@ -185,4 +193,6 @@ static void h2_cancel(exchange *x) {
     nghttp2_submit_rst_stream(ng, NGHTTP2_FLAG_NONE, x->stream_id, code);
 }
 
-const protocol h2_protocol = {h2_open, h2_close, h2_receive, h2_produce, h2_begin, h2_resume, h2_cancel};
+static bool h2_has_waited(const conn *c, uint64_t now_ns) { return now_ns > c->drained_ns + GRACE_MS * MS_NS; }
+
+const protocol h2_protocol = {h2_open, h2_close, h2_receive, h2_produce, h2_begin, h2_resume, h2_cancel, h2_has_waited};

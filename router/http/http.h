@@ -1,7 +1,7 @@
-/* An HTTP server on a libevent loop: HTTP/2 by prior knowledge and HTTP/1.1 on one port, behind one interface.
+/* An HTTP server on a libevent loop: HTTP/2 and HTTP/1.1 on one port, plain or over TLS, behind one interface.
  *
  * Everything here runs on the loop's thread. No function calls a callback before it returns, and none fails for
- * what the client did: output is queued, and leaves in one system call per connection at the end of the loop's turn.
+ * what the client did: output is queued, and leaves in one piece per connection at the end of the loop's turn.
  *
  * The handler is lent each complete request. The loan ends, and the pointer with all its fields dies, at the first of
  *   - the owner's http_respond, http_end or http_abort;
@@ -32,6 +32,8 @@ typedef void http_callback(void *context);
 typedef struct {
     const char *host;             /* A name, or an IPv4 or IPv6 address; "::" takes both families. */
     int port;                     /* 0 picks a free one. */
+    const char *certificate_path; /* With it and the key, all is TLS, and the process must ignore SIGPIPE. */
+    const char *key_path;
     uint64_t max_body_bytes;      /* 413 */
     uint64_t max_receiving_bytes; /* 503: all requests that have not yet reached the handler, together. */
     int max_header_bytes;         /* 431: the target and the headers of one request. */
@@ -52,12 +54,17 @@ http_server *http_server_new(struct event_base *base, const http_config *config,
 void http_server_free(http_server *server);
 int http_server_port(const http_server *server);
 int http_server_connections(const http_server *server);
-/* Stops accepting, closes idle connections, and sends GOAWAY or `Connection: close` on the others. Requests under
- * way go on. Calls idle once, when the last connection has closed. */
+/* Stops accepting, and sends GOAWAY or `Connection: close`. Requests under way go on, and so do those that a client
+ * sends before it can know. Calls idle once, when the last connection has closed. */
 void http_server_shutdown(http_server *server, http_callback *idle, void *context);
 
 /* The first header with this lower-case name, or NULL. */
 const char *http_request_header(const http_request *request, const char *name);
+
+/* Before the answer begins: a header that it will carry, whatever it turns out to be. The name is not copied. */
+void http_add_header(http_request *request, const char *name, const char *value);
+/* Before the answer begins: tells the client to use a new connection from now on. */
+void http_retire_connection(http_request *request);
 
 /* gone: the client left, reset the stream or stopped reading, before or after http_begin. Calls on the request from
  *       inside it are allowed and do nothing.

@@ -1,7 +1,7 @@
 /* What the files of the HTTP server share.
  *
  *   server.c    accepts, and ticks the deadlines
- *   conn.c      moves one connection's bytes; the only file that reads or writes a socket
+ *   conn.c      moves one connection's bytes, through tls.c if need be
  *   h1.c, h2.c  turn bytes into exchanges and back
  *   exchange.c  one request and its answer: the limits, and the owner's calls
  *
@@ -11,11 +11,14 @@
 
 #include "common/util.h"
 #include "router/http/http.h"
+#include "router/http/tls.h"
 
 #include <sys/queue.h>
 
 #define CONN_OUTPUT_BYTES (512 * KIB) /* A protocol stops filling a connection's output here. */
+#define GRACE_MS 1000                 /* How long an unwanted connection may stay silent before it is closed. */
 
+typedef VEC(http_header) header_vec;
 typedef struct conn conn;
 typedef struct exchange exchange;
 TAILQ_HEAD(exchange_list, exchange);
@@ -37,6 +40,7 @@ struct http_server {
     http_handler *handler;
     void *context;
     int fd, port;
+    tls_context *tls; /* NULL for plain HTTP. */
     struct event *accept, *tick;
     TAILQ_HEAD(, conn) conns;
     int n_conns, n_surplus;
@@ -53,8 +57,9 @@ typedef struct {
     size_t (*receive)(conn *c, const char *data, size_t n); /* Returns how many it used; the rest come again. */
     void (*produce)(conn *c);                               /* Fills c->out, and frees the exchanges that are over. */
     void (*begin)(exchange *x, int status, const http_header *headers);
-    void (*resume)(exchange *x); /* x has more output, or its ending. */
-    void (*cancel)(exchange *x); /* Drops an exchange that has overrun a deadline. */
+    void (*resume)(exchange *x);                        /* x has more output, or its ending. */
+    void (*cancel)(exchange *x);                        /* Drops an exchange that has overrun a deadline. */
+    bool (*has_waited)(const conn *c, uint64_t now_ns); /* Whether a patient connection need be so no longer. */
 } protocol;
 
 extern const protocol h1_protocol, h2_protocol;
@@ -69,6 +74,7 @@ struct conn {
     http_server *server;
     TAILQ_ENTRY(conn) link;
     int fd;
+    tls_session *tls;
     struct event *readable, *writable, *settle;
     const protocol *protocol; /* NULL until the first bytes tell. */
     void *session;            /* The protocol's own. */
@@ -76,13 +82,15 @@ struct conn {
     bool from_loopback;
     bool surplus;  /* Past the connection limit: accepted only to be told so. */
     bool draining; /* Closes once its exchanges are over. */
+    bool patient;  /* While it drains, a request may be on its way that was sent before the client could know. */
     bool broken;   /* Ends with a reset, for a client that would take a clean close for a whole answer. */
-    bool input_ended, woken, settling, reading;
+    bool input_ended, input_blocked, woken, settling, reading;
     buf in, out;
     uint64_t sent_bytes; /* Ever taken by the kernel. */
     size_t held_bytes;   /* Of output that is still in the exchanges. */
     struct exchange_list exchanges;
     struct exchange_list writers; /* The exchanges that are owed a `drained`. */
+    uint64_t drained_ns;          /* When it began to drain. */
     uint64_t since_ns;            /* When it opened, last had an exchange, or began to linger. */
     stall output, traffic;
 };
@@ -107,6 +115,7 @@ struct exchange {
     size_t charged_bytes; /* Its part of the server's receiving_bytes. */
     uint64_t deadline_ns; /* For the client's next bytes, or for the reset of an aborted stream; else 0. */
     bool begun, streamed, bodiless, is_writer;
+    header_vec headers; /* Of the answer, until it begins. */
     buf out;
     size_t out_taken;
     size_t passed_bytes; /* Moved to the connection since it last had none of this exchange's. */
@@ -116,6 +125,7 @@ struct exchange {
     void *context;
 };
 
+void server_adopt(http_server *server, int fd, bool from_loopback); /* A connected, non-blocking socket. */
 void server_forget(http_server *server, conn *c);
 const char *server_date(http_server *server);
 
@@ -123,6 +133,7 @@ conn *conn_new(http_server *server, int fd, bool from_loopback, bool surplus);
 void conn_free(conn *c);
 void conn_wake(conn *c);   /* Has it produce and send at the end of this turn. */
 void conn_finish(conn *c); /* Has it send what is in `out`, and close. */
+void conn_drain(conn *c);  /* Has it close once its client has stopped asking, and has its answers. */
 void conn_tick(conn *c, uint64_t now_ns);
 
 /* Receiving. A step that breaks a limit answers the exchange, and later steps then do nothing. */

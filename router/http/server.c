@@ -46,10 +46,20 @@ static bool is_loopback(const ip_address *peer) {
     return IN6_IS_ADDR_LOOPBACK(v6) || (IN6_IS_ADDR_V4MAPPED(v6) && v6->s6_addr[12] == 127);
 }
 
+static bool is_full(const http_server *server) {
+    return server->n_conns - server->n_surplus >= server->config.max_connections;
+}
+
+void server_adopt(http_server *server, int fd, bool from_loopback) {
+    conn *c = conn_new(server, fd, from_loopback, is_full(server));
+    TAILQ_INSERT_TAIL(&server->conns, c, link);
+    server->n_conns++;
+    server->n_surplus += c->surplus;
+}
+
 /* Returns false when no more can be accepted for now. */
 static bool accept_one(http_server *server) {
-    bool surplus = server->n_conns - server->n_surplus >= server->config.max_connections;
-    if (surplus && server->n_surplus >= MAX_SURPLUS) {
+    if (is_full(server) && server->n_surplus >= MAX_SURPLUS) {
         event_del(server->accept);
         return false;
     }
@@ -61,10 +71,7 @@ static bool accept_one(http_server *server) {
         if (errno != EAGAIN && errno != ECONNABORTED && errno != EINTR) event_del(server->accept);
         return false;
     }
-    conn *c = conn_new(server, fd, is_loopback(&peer), surplus);
-    TAILQ_INSERT_TAIL(&server->conns, c, link);
-    server->n_conns++;
-    server->n_surplus += surplus;
+    server_adopt(server, fd, is_loopback(&peer));
     return true;
 }
 
@@ -171,7 +178,9 @@ http_server *http_server_new(struct event_base *base, const http_config *config,
     *server = (http_server){.base = base, .config = *config, .handler = handler, .context = context, .fd = -1};
     TAILQ_INIT(&server->conns);
     claim_descriptors(&server->config);
-    if (!start_listening(server, err)) {
+    if ((config->certificate_path &&
+         !(server->tls = tls_context_new(config->certificate_path, config->key_path, err))) ||
+        !start_listening(server, err)) {
         http_server_free(server);
         return NULL;
     }
@@ -190,6 +199,7 @@ void http_server_free(http_server *server) {
     while (server->n_conns) conn_free(TAILQ_FIRST(&server->conns));
     if (server->accept) event_free(server->accept);
     if (server->tick) event_free(server->tick);
+    tls_context_free(server->tls);
     free(server);
 }
 
@@ -204,9 +214,6 @@ void http_server_shutdown(http_server *server, http_callback *idle, void *contex
     server->idle = idle;
     server->idle_context = context;
     conn *c;
-    TAILQ_FOREACH(c, &server->conns, link) {
-        c->draining = true;
-        conn_wake(c);
-    }
+    TAILQ_FOREACH(c, &server->conns, link) conn_drain(c);
     event_active(server->tick, EV_TIMEOUT, 0);
 }

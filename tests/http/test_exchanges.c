@@ -295,6 +295,34 @@ TEST(shutdown_lets_requests_finish) {
     WAIT(!rig.server);
 }
 
+TEST(shutdown_serves_a_request_that_crosses_it) {
+    client *c = rig_connect();
+    expect_reply(client_ask(c, tagged), 200, tagged_shown);
+    c->deaf = true;
+    http_server_shutdown(rig.server, free_server, NULL);
+    rig_turn();
+    reply *r = client_ask(c, tagged);
+    client_turn(c);
+    c->deaf = false;
+    expect_reply(r, 200, tagged_shown);
+    WAIT(c->closed);
+    client_hang_up(c);
+    WAIT(!rig.server);
+}
+
+TEST(a_retired_connection_closes_after_its_answer) {
+    client *c = rig_connect();
+    reply *r;
+    held *h = rig_hold(c, &r);
+    http_add_header(h->request, "x-early", "a\r\nb");
+    http_retire_connection(h->request);
+    http_respond(h->request, 200, NULL, NULL, "done", 4);
+    expect_reply(r, 200, "done");
+    expect_header(r, "x-early: a  b\n");
+    WAIT(c->closed);
+    expect_reply(client_ask(rig_connect(), tagged), 200, tagged_shown);
+}
+
 TEST(shutdown_serves_the_backlog) {
     client *c = rig_connect();
     reply *r = client_ask(c, tagged);
@@ -334,6 +362,8 @@ int main(void) {
         ON_BOTH(one_port_takes_both_families),
         ON_H1(a_taken_port_is_named),
         ON_BOTH(shutdown_lets_requests_finish),
+        ON_BOTH(shutdown_serves_a_request_that_crosses_it),
+        ON_BOTH(a_retired_connection_closes_after_its_answer),
         ON_BOTH(shutdown_serves_the_backlog),
         ON_BOTH(freeing_the_server_ends_its_loans),
     };
