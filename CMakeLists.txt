@@ -39,7 +39,7 @@ set(VECTORISE -O3 -fno-trapping-math)
 
 include(cmake/libraries.cmake)
 
-foreach(part common proto kernels model kvcache scheduler worker router admin)
+foreach(part common proto kernels model kvcache scheduler worker router admin packaging)
   add_subdirectory(${part})
 endforeach()
 
