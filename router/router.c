@@ -2,9 +2,9 @@
 
 #include "common/log.h"
 #include "common/util.h"
-#include "router/api/access.h"
 #include "router/api/api.h"
 #include "router/fleet/wire.h"
+#include "router/http/tls.h"
 
 #include <event2/event.h>
 #include <jemalloc/jemalloc.h>
@@ -32,7 +32,20 @@ enum { MANY = 1 << 24, DAY_SECONDS = 86400 };
 const option router_options[] = {
     {"host", OPTION_TEXT, FIELD(host), "ADDRESS", "Address to listen on.", 0, 0},
     {"port", OPTION_INT, FIELD(port), "N", "Port to listen on; 0 takes a free one.", 0, 65535},
-    {"api-key", OPTION_TEXT, FIELD(api_key), "KEY", "Key that all routes but the probes and /metrics ask for.", 0, 0},
+    {"api-key", OPTION_LIST, FIELD(access.api_keys.given), "KEY",
+     "Key that all routes but the probes and /metrics ask for. Each key is a tenant.", 0, 0},
+    {"api-key-file", OPTION_TEXT, FIELD(access.api_keys.file), "FILE",
+     "API keys, one a line. With neither option, they come from BALLAST_API_KEY.", 0, 0},
+    {"admin-key", OPTION_LIST, FIELD(access.admin_keys.given), "KEY",
+     "Key for the admin routes, which without one answer only on loopback.", 0, 0},
+    {"admin-key-file", OPTION_TEXT, FIELD(access.admin_keys.file), "FILE",
+     "Admin keys, one a line. With neither option, they come from BALLAST_ADMIN_KEY.", 0, 0},
+    {"allow-unauthenticated", OPTION_FLAG, FIELD(access.allow_unauthenticated), NULL,
+     "Serve other machines, or any web page, without an API key.", 0, 0},
+    {"allowed-origins", OPTION_LIST, FIELD(access.allowed_origins), "ORIGINS",
+     "Web pages that may call the API, such as https://app.example.com, with commas; * is any.", 0, 0},
+    {"ssl-certfile", OPTION_TEXT, FIELD(ssl_certfile), "FILE", "Serve HTTPS with this PEM certificate chain.", 0, 0},
+    {"ssl-keyfile", OPTION_TEXT, FIELD(ssl_keyfile), "FILE", "Its private key, unless that is in the same file.", 0, 0},
     {"max-body-bytes", OPTION_BYTES, FIELD(max_body_bytes), "SIZE", "Largest request body.", 0, 0},
     {"max-connections", OPTION_INT, FIELD(max_connections), "N", "Most client connections.", 1, MANY},
     {"max-queued-requests", OPTION_INT, FIELD(max_queued_requests), "N", "Most requests waiting in the router.", 1,
@@ -44,6 +57,8 @@ const option router_options[] = {
      1, DAY_SECONDS},
     {"send-timeout-seconds", OPTION_INT, FIELD(send_timeout_seconds), "N",
      "How long a client may read nothing before it is dropped.", 1, DAY_SECONDS},
+    {"drain-delay-seconds", OPTION_INT, FIELD(drain_delay_seconds), "N",
+     "How long new requests are still served once a drain has made /health fail.", 0, DAY_SECONDS},
     {"drain-seconds", OPTION_INT, FIELD(drain_seconds), "N", "How long open requests get to finish at shutdown.", 0,
      DAY_SECONDS},
     {0},
@@ -52,11 +67,11 @@ const option router_options[] = {
 typedef struct {
     const router_config *config;
     struct event_base *base;
-    struct event *signals[2], *deadline;
+    struct event *signals[2], *delay, *deadline;
     wire *wire;
     api *api;
     http_server *http;
-    bool draining;
+    bool stopping;
 } router;
 
 static void stop(void *context) { event_base_loopexit(((router *)context)->base, NULL); }
@@ -69,17 +84,24 @@ static void give_up(evutil_socket_t fd, short what, void *context) {
     event_base_loopexit(r->base, &(struct timeval){.tv_usec = 100000});
 }
 
+static void stop_listening(evutil_socket_t fd UNUSED, short what UNUSED, void *context) {
+    router *r = context;
+    log_info("stopping; open requests have %d s to finish, or until a second signal", r->config->drain_seconds);
+    evtimer_add(r->deadline, &(struct timeval){.tv_sec = r->config->drain_seconds});
+    http_server_shutdown(r->http, stop, r);
+}
+
 static void take_signal(evutil_socket_t number, short what, void *context) {
     router *r = context;
-    if (r->draining) {
+    if (r->stopping) {
         give_up(number, what, r);
         return;
     }
-    log_info("stopping; open requests have %d s to finish, or until a second signal", r->config->drain_seconds);
-    r->draining = true;
-    api_drain(r->api);
-    evtimer_add(r->deadline, &(struct timeval){.tv_sec = r->config->drain_seconds});
-    http_server_shutdown(r->http, stop, r);
+    r->stopping = true;
+    api_stop(r->api);
+    int delay_seconds = r->config->drain_delay_seconds;
+    if (delay_seconds) log_info("/health now fails; serving for %d s more", delay_seconds);
+    evtimer_add(r->delay, &(struct timeval){.tv_sec = delay_seconds});
 }
 
 static bool make_loop(router *r) {
@@ -88,7 +110,7 @@ static bool make_loop(router *r) {
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         if (!(r->signals[i] = evsignal_new(r->base, numbers[i], take_signal, r)) || event_add(r->signals[i], NULL))
             return false;
-    return (r->deadline = evtimer_new(r->base, give_up, r)) != NULL;
+    return (r->delay = evtimer_new(r->base, stop_listening, r)) && (r->deadline = evtimer_new(r->base, give_up, r));
 }
 
 static void handle(void *context, http_request *request) { api_handle(((router *)context)->api, request); }
@@ -98,6 +120,8 @@ static bool listen_for_clients(router *r, errmsg *err) {
     http_config http = http_defaults();
     http.host = config->host;
     http.port = config->port;
+    http.certificate_path = config->ssl_certfile;
+    http.key_path = config->ssl_keyfile;
     http.max_body_bytes = config->max_body_bytes;
     http.max_receiving_bytes = MAX(http.max_receiving_bytes, 4 * config->max_body_bytes);
     http.max_connections = config->max_connections;
@@ -108,21 +132,36 @@ static bool listen_for_clients(router *r, errmsg *err) {
 static void announce(const router *r) {
     const char *host = r->config->host;
     bool is_ipv6 = strchr(host, ':');
-    log_info("listening on http://%s%s%s:%d", is_ipv6 ? "[" : "", host, is_ipv6 ? "]" : "", http_server_port(r->http));
-    if (!r->config->api_key && !access_is_loopback(host))
+    log_info("listening on %s://%s%s%s:%d", r->config->ssl_certfile ? "https" : "http", is_ipv6 ? "[" : "", host,
+             is_ipv6 ? "]" : "", http_server_port(r->http));
+    if (access_is_exposed(r->config->policy))
         log_warn("anyone who can reach this address can use the model; --api-key closes it");
 }
+
+static bool check_certificate(router_config *config, errmsg *err) {
+    if (!config->ssl_certfile) return !config->ssl_keyfile || err_set(err, "--ssl-keyfile needs --ssl-certfile");
+    if (!config->ssl_keyfile) config->ssl_keyfile = config->ssl_certfile;
+    tls_context *trial = tls_context_new(config->ssl_certfile, config->ssl_keyfile, err);
+    bool is_usable = trial;
+    tls_context_free(trial);
+    return is_usable;
+}
+
+bool router_prepare(router_config *config, errmsg *err) {
+    if (!config->max_body_bytes || config->max_body_bytes > GIB) return err_set(err, "--max-body-bytes takes 1 to 1G");
+    return check_certificate(config, err) && (config->policy = access_new(&config->access, config->host, err));
+}
+
+void router_release(router_config *config) { access_free(config->policy); }
 
 static bool start(router *r, errmsg *err) {
     const router_config *config = r->config;
     if (!config->link) return err_set(err, "the router needs a link address for its workers to dial");
-    if (config->api_key && !*config->api_key) return err_set(err, "--api-key is empty");
-    if (!config->max_body_bytes || config->max_body_bytes > GIB) return err_set(err, "--max-body-bytes takes 1 to 1G");
     if (!make_loop(r)) return err_set(err, "cannot make an event loop");
     /* The port comes first: a second router that fails on it has not yet taken the first one's link. */
     return listen_for_clients(r, err) &&
            (r->wire = wire_new(r->base, config->link, config->worker_wait_seconds * SECOND_NS, err)) &&
-           (r->api = api_new(r->base, config, wire_fleet(r->wire), err));
+           (r->api = api_new(r->base, config, r->http, wire_fleet(r->wire), err));
 }
 
 /* Without threads of its own jemalloc returns freed memory only while it is being called, so an idle router would
@@ -143,7 +182,7 @@ bool router_run(const router_config *config, errmsg *err) {
     http_server_free(r.http);
     api_free(r.api);
     wire_free(r.wire);
-    struct event *events[] = {r.signals[0], r.signals[1], r.deadline};
+    struct event *events[] = {r.signals[0], r.signals[1], r.delay, r.deadline};
     for (size_t i = 0; i < COUNT_OF(events); i++)
         if (events[i]) event_free(events[i]);
     if (r.base) event_base_free(r.base);

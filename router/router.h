@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/options.h"
+#include "router/api/access.h"
 
 #include <stdint.h>
 
@@ -9,7 +10,9 @@ typedef struct {
     const char *link; /* Where workers dial: see proto/link.h. The caller sets it; it is not in router_options. */
     const char *host;
     int port; /* 0 takes any free one. */
-    const char *api_key;
+    access_config access;
+    access_policy *policy; /* router_prepare makes it. */
+    const char *ssl_certfile, *ssl_keyfile;
     uint64_t max_body_bytes;
     int max_connections;
     int max_queued_requests;
@@ -17,12 +20,17 @@ typedef struct {
     int worker_wait_seconds; /* How long a request waits while there is no worker at all. */
     int heartbeat_seconds;
     int send_timeout_seconds;
-    int drain_seconds;
+    int drain_delay_seconds, drain_seconds;
 } router_config;
 
 extern const router_config router_defaults;
 extern const option router_options[];
 
-/* Logs "listening on http://HOST:PORT" and serves until SIGTERM or SIGINT. It then lets open requests finish for up
- * to drain_seconds, or until a second signal, so workers should outlive it. Returns false if it could not start. */
+/* Reads the keys, once for all the runs that follow, and finds the mistakes that should not wait for a download. */
+bool router_prepare(router_config *config, errmsg *err);
+void router_release(router_config *config);
+
+/* Logs "listening on http://HOST:PORT" and serves until SIGTERM or SIGINT. It then fails /health, serves on for
+ * drain_delay_seconds, and lets open requests finish for up to drain_seconds, so workers should outlive it. A second
+ * signal ends all that at once. Returns false if it could not start. */
 bool router_run(const router_config *config, errmsg *err);

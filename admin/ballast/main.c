@@ -106,7 +106,13 @@ static int run_command(const command *c, int argc, char **argv) {
     if (alone && !router.link) return usage_error(c, c->routes ? "--link is required" : "--router is required");
     if (rest.n_words) worker.model = rest.words[0];
     if (c->compares) return check_parity(c, &parity, &worker);
-    return c->works ? run_with_model(c, &router, &worker) : run_router(&router);
+    if (c->routes && !router_prepare(&router, &err)) {
+        log_error("%s", err.text);
+        return EXIT_FAILURE;
+    }
+    int status = c->works ? run_with_model(c, &router, &worker) : run_router(&router);
+    router_release(&router);
+    return status;
 }
 
 int main(int argc, char **argv) {

@@ -1,72 +1,163 @@
 #include "router/api/access.h"
 
-#include <arpa/inet.h>
+#include "router/api/origins.h"
+
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
 #include <string.h>
 #include <strings.h>
 
-/* Digests are compared, so that the time taken shows neither the key's bytes nor its length. */
-static bool is_key(const char *given, const char *key) {
-    uint8_t a[SHA256_DIGEST_LENGTH], b[SHA256_DIGEST_LENGTH];
-    SHA256((const uint8_t *)given, strlen(given), a);
-    SHA256((const uint8_t *)key, strlen(key), b);
-    return CRYPTO_memcmp(a, b, sizeof a) == 0;
+/* Digests are compared, so that the time taken shows neither a key's bytes nor its length. */
+typedef struct {
+    uint8_t digest[SHA256_DIGEST_LENGTH];
+    char name[16], partition[2 * SHA256_DIGEST_LENGTH + 1];
+    tenant tenant;
+} known_key;
+
+typedef struct {
+    known_key *at;
+    size_t n;
+} key_ring;
+
+struct access_policy {
+    key_ring api_keys, admin_keys;
+    origin_list origins;
+    bool listens_on_loopback;
+};
+
+static void learn_key(known_key *key, const char *text, uint32_t index) {
+    SHA256((const uint8_t *)text, strlen(text), key->digest);
+    snprintf(key->name, sizeof key->name, "key-%u", index);
+    OPENSSL_buf2hexstr_ex(key->partition, sizeof key->partition, NULL, key->digest, sizeof key->digest, '\0');
+    key->tenant = (tenant){index, key->name, key->partition};
 }
 
-static bool bears_key(const http_request *request, const char *key) {
-    static const char scheme[] = "Bearer ";
-    const char *authorization = http_request_header(request, "authorization");
-    const char *plain = http_request_header(request, "x-api-key");
-    if (authorization && !strncasecmp(authorization, scheme, sizeof scheme - 1)) {
-        const char *token = authorization + sizeof scheme - 1;
-        if (is_key(token + strspn(token, " "), key)) return true;
-    }
-    return plain && is_key(plain, key);
-}
-
-bool access_is_loopback(const char *host) {
-    struct in_addr v4;
-    struct in6_addr v6;
-    if (inet_pton(AF_INET, host, &v4) == 1) return ntohl(v4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-    if (inet_pton(AF_INET6, host, &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
-    return !strcasecmp(host, "localhost");
-}
-
-/* Whether a Host header names this machine in a way that no one's DNS can imitate. Browsers always send one. */
-static bool names_this_machine(const char *authority) {
-    if (!authority) return true;
-    bool bracketed = *authority == '[';
-    char *host = mem_copy(authority + bracketed, strcspn(authority + bracketed, bracketed ? "]" : ":"));
-    bool is_local = access_is_loopback(host) || !strcmp(host, "0.0.0.0") || !strcmp(host, "::");
-    free(host);
-    return is_local;
-}
-
-static bool is_own_origin(const char *origin, const char *authority) {
-    static const char scheme[] = "http://";
-    return authority && !strncmp(origin, scheme, sizeof scheme - 1) &&
-           !strcasecmp(origin + sizeof scheme - 1, authority);
-}
-
-/* With no key, all that keeps a web page from driving the server is what the browser says of it: the page's Origin,
- * or the Host under which the page's own name was pointed at this machine. */
-static bool check_keyless(const router_config *config, access_level level, const http_request *request, api_error *e) {
-    const char *host = http_request_header(request, "host"), *origin = http_request_header(request, "origin");
-    bool is_local_host = names_this_machine(host);
-    if (origin && !(is_local_host && is_own_origin(origin, host)))
-        return api_error_set(e, 403, "foreign_origin", "Requests from web pages are refused unless --api-key is set.");
-    if (!is_local_host && access_is_loopback(config->host))
-        return api_error_set(e, 403, "foreign_host",
-                             "The Host must be localhost or its address unless --api-key is set.");
-    if (level == ACCESS_ADMIN && !(request->from_loopback && is_local_host))
-        return api_error_set(e, 403, "loopback_only", "This route answers only on loopback unless --api-key is set.");
+static bool read_ring(key_ring *ring, const secret_source *source, const char *name, const char *variable,
+                      errmsg *err) {
+    secret_list texts;
+    if (!secret_read_all(source, name, variable, &texts, err)) return false;
+    *ring = (key_ring){mem_zalloc(texts.n + 1, sizeof *ring->at), texts.n};
+    for (uint32_t i = 0; i < texts.n; i++) learn_key(&ring->at[i], texts.at[i], i + 1);
+    secret_free_all(&texts);
     return true;
 }
 
-bool access_check(const router_config *config, access_level level, const http_request *request, api_error *e) {
-    if (!config->api_key) return check_keyless(config, level, request, e);
-    return level == ACCESS_OPEN || bears_key(request, config->api_key) ||
+static const known_key *find_digest(const key_ring *ring, const uint8_t *digest) {
+    const known_key *found = NULL;
+    for (size_t i = ring->n; i--;)
+        if (!CRYPTO_memcmp(digest, ring->at[i].digest, SHA256_DIGEST_LENGTH)) found = &ring->at[i];
+    return found;
+}
+
+static const known_key *find_text(const key_ring *ring, const char *text) {
+    uint8_t digest[SHA256_DIGEST_LENGTH];
+    return text && ring->n ? find_digest(ring, SHA256((const uint8_t *)text, strlen(text), digest)) : NULL;
+}
+
+static const char *bearer_token(const http_request *request) {
+    static const char scheme[] = "Bearer ";
+    const char *authorization = http_request_header(request, "authorization");
+    if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0) return NULL;
+    return authorization + strlen(scheme) + strspn(authorization + strlen(scheme), " ");
+}
+
+static const known_key *find_borne(const key_ring *ring, const http_request *request) {
+    const known_key *key = find_text(ring, bearer_token(request));
+    return key ? key : find_text(ring, http_request_header(request, "x-api-key"));
+}
+
+bool access_is_exposed(const access_policy *policy) { return !policy->api_keys.n && !policy->listens_on_loopback; }
+
+static bool check_safety(const access_policy *policy, const access_config *config, errmsg *err) {
+    for (size_t i = 0; i < policy->admin_keys.n; i++)
+        if (find_digest(&policy->api_keys, policy->admin_keys.at[i].digest))
+            return err_set(err, "the admin key must not be an API key too");
+    if (policy->api_keys.n || config->allow_unauthenticated) return true;
+    static const char remedy[] = "give --api-key, --api-key-file or BALLAST_API_KEY, or else --allow-unauthenticated";
+    if (access_is_exposed(policy))
+        return err_set(err, "anyone who can reach this --host could use the model; %s", remedy);
+    return !origins_include(&policy->origins, "*") ||
+           err_set(err, "with --allowed-origins * any web page could use the model; %s", remedy);
+}
+
+access_policy *access_new(const access_config *config, const char *host, errmsg *err) {
+    access_policy *policy = mem_zalloc(1, sizeof *policy);
+    policy->listens_on_loopback = origins_is_loopback(host);
+    if (read_ring(&policy->api_keys, &config->api_keys, "api-key", "BALLAST_API_KEY", err) &&
+        read_ring(&policy->admin_keys, &config->admin_keys, "admin-key", "BALLAST_ADMIN_KEY", err) &&
+        origins_parse(&config->allowed_origins, &policy->origins, err) && check_safety(policy, config, err))
+        return policy;
+    access_free(policy);
+    return NULL;
+}
+
+void access_free(access_policy *policy) {
+    if (!policy) return;
+    free(policy->api_keys.at);
+    free(policy->admin_keys.at);
+    origins_free(&policy->origins);
+    free(policy);
+}
+
+const tenant *access_tenant(const access_policy *policy, const http_request *request) {
+    static const tenant everyone;
+    const known_key *key = find_borne(&policy->api_keys, request);
+    return key ? &key->tenant : &everyone;
+}
+
+/* No page is let into administration. */
+static bool is_allowed_page(const access_policy *policy, access_level level, const http_request *request) {
+    return (level == ACCESS_CLIENT || level == ACCESS_OPEN) &&
+           origins_include(&policy->origins, http_request_header(request, "origin"));
+}
+
+bool access_answer_preflight(const access_policy *policy, access_level level, http_request *request) {
+    if (strcmp(request->method, "OPTIONS") != 0 || !is_allowed_page(policy, level, request)) return false;
+    origins_answer_preflight(request);
+    return true;
+}
+
+/* With no key, all that keeps a web page from driving the server is what the browser says of it: the page's origin,
+ * or the Host under which the page's own name was pointed at this machine. */
+static bool check_keyless(const access_policy *policy, access_level level, const http_request *request, api_error *e) {
+    if (origins_is_foreign(request) && !is_allowed_page(policy, level, request))
+        return api_error_set(e, 403, "foreign_origin",
+                             "Requests from web pages need --allowed-origins, and never reach the admin routes.");
+    return !policy->listens_on_loopback || origins_host_is_local(request) ||
+           api_error_set(e, 403, "foreign_host", "The Host must be localhost or its address unless --api-key is set.");
+}
+
+static bool check_client(const access_policy *policy, access_level level, const http_request *request, api_error *e) {
+    if (!policy->api_keys.n) return check_keyless(policy, level, request, e);
+    return level == ACCESS_OPEN || find_borne(&policy->api_keys, request) ||
            api_error_set(e, 401, "invalid_api_key",
                          "The API key is missing or wrong. Send 'Authorization: Bearer KEY'.");
+}
+
+/* A proxy on this machine makes every client's connection come from loopback. */
+static bool is_from_this_machine(const http_request *request) {
+    return request->from_loopback && origins_host_is_local(request) && !http_request_header(request, "forwarded") &&
+           !http_request_header(request, "x-forwarded-for") && !http_request_header(request, "x-real-ip");
+}
+
+static bool check_admin(const access_policy *policy, const http_request *request, api_error *e) {
+    if (policy->admin_keys.n)
+        return find_borne(&policy->admin_keys, request) ||
+               api_error_set(e, 401, "invalid_admin_key",
+                             "The admin key is missing or wrong. Send 'Authorization: Bearer KEY'.");
+    return check_client(policy, ACCESS_ADMIN, request, e) &&
+           (is_from_this_machine(request) ||
+            api_error_set(e, 403, "loopback_only", "This route answers only on loopback unless --admin-key is set."));
+}
+
+/* Benchmarks empty the cache with the key that they send requests with. Among several tenants, none may do that. */
+static bool has_cache_to_itself(const access_policy *policy, const http_request *request) {
+    if (!policy->api_keys.n) return is_from_this_machine(request) && !origins_is_foreign(request);
+    return policy->api_keys.n == 1 && find_borne(&policy->api_keys, request);
+}
+
+bool access_check(const access_policy *policy, access_level level, http_request *request, api_error *e) {
+    if (is_allowed_page(policy, level, request)) origins_share_answer(request);
+    if (level == ACCESS_CLIENT || level == ACCESS_OPEN) return check_client(policy, level, request, e);
+    return (level == ACCESS_CACHE && has_cache_to_itself(policy, request)) || check_admin(policy, request, e);
 }

@@ -1,14 +1,38 @@
-/* Who may use which route. */
+/* Who may use which route. A policy never changes, so any thread may read it. */
 #pragma once
 
+#include "common/secret.h"
 #include "router/api/api_error.h"
-#include "router/router.h"
+
+typedef struct {
+    secret_source api_keys, admin_keys;
+    option_list allowed_origins;
+    bool allow_unauthenticated;
+} access_config;
 
 typedef enum {
-    ACCESS_CLIENT, /* Needs the API key, if there is one. The default, so that a new route starts closed. */
-    ACCESS_ADMIN,  /* Needs the key, or with none, to come from this machine. */
+    ACCESS_CLIENT, /* Needs an API key, if there are any. The default, so that a new route starts closed. */
+    ACCESS_ADMIN,  /* Needs the admin key; if there is none, to be a client on this machine. */
+    ACCESS_CACHE,  /* As admin, but a client that has the cache to itself passes too. */
     ACCESS_OPEN,
 } access_level;
 
-bool access_check(const router_config *config, access_level level, const http_request *request, api_error *e);
-bool access_is_loopback(const char *host); /* A name or an address, without brackets or a port. */
+/* Those who share an API key. */
+typedef struct {
+    uint32_t index;        /* From 1, in the order of the keys; 0 stands for all clients where there are no keys. */
+    const char *name;      /* For logs, such as "key-2"; NULL for index 0. */
+    const char *partition; /* Names its part of the prefix cache, alike on every router; NULL for index 0. */
+} tenant;
+
+typedef struct access_policy access_policy;
+
+/* Reads the keys. Fails if they would leave a server that listens on `host` open, unless that is asked for. */
+access_policy *access_new(const access_config *config, const char *host, errmsg *err);
+void access_free(access_policy *policy); /* Accepts NULL. */
+
+/* Answers the request, and returns true, if it is the CORS preflight of an allowed origin. */
+bool access_answer_preflight(const access_policy *policy, access_level level, http_request *request);
+/* Also adds the CORS headers that the answer needs. */
+bool access_check(const access_policy *policy, access_level level, http_request *request, api_error *e);
+const tenant *access_tenant(const access_policy *policy, const http_request *request); /* Never NULL. */
+bool access_is_exposed(const access_policy *policy); /* Whether other machines can use the model without a key. */

@@ -7,8 +7,9 @@
 
 typedef struct api api;
 
-api *api_new(struct event_base *base, const router_config *config, fleet *f, errmsg *err); /* Borrows all three. */
+/* Borrows all four. */
+api *api_new(struct event_base *base, const router_config *config, const http_server *http, fleet *f, errmsg *err);
 void api_free(api *a);    /* Once the HTTP server is freed. Accepts NULL. */
 http_handler api_handle;  /* Its context is the api. */
-void api_drain(api *a);   /* Fails the readiness probe from now on. */
+void api_stop(api *a);    /* Fails the readiness probe from now on. */
 void api_give_up(api *a); /* Ends every generation with an error. */

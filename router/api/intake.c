@@ -139,7 +139,7 @@ static void accept_body(api *a, http_request *request, body_reader *read) {
     in->arrived_ns = clock_ns();
     in->read = read;
     in->model = served_model_retain(model);
-    in->tenant = a->config->api_key;
+    in->tenant = access_tenant(a->config->policy, request)->partition;
     in->body = request->body;
     request->body = (buf){0};
     in->n_bytes = in->body.len;

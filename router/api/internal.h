@@ -15,10 +15,12 @@ enum { API_N_LANES = 3 };
 struct api {
     struct event_base *base;
     const router_config *config;
+    const http_server *http;
     fleet *fleet;
     metrics metrics;
     uint64_t started_ns;
-    bool draining;
+    bool stopping;       /* On a signal. */
+    uint64_t drained_ns; /* When a drain was ordered, or 0. */
 
     work_queue *lanes[API_N_LANES]; /* By the size of the body, so that a large one delays no small one. */
     size_t n_reading;               /* Requests in the lanes. */

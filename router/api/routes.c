@@ -2,7 +2,6 @@
 
 #include "common/log.h"
 #include "common/util.h"
-#include "router/api/access.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -29,11 +28,11 @@ static const route routes[] = {
     {"GET", "/metrics", status_metrics, ACCESS_OPEN},
     {"GET", "/admin/status", status_summary, ACCESS_ADMIN},
     {"GET", "/admin/workers", status_workers, ACCESS_ADMIN},
-    {"POST", "/reset_prefix_cache", status_reset_cache, ACCESS_ADMIN},
-    {"POST", "/flush_cache", status_reset_cache, ACCESS_ADMIN},
+    {"POST", "/reset_prefix_cache", status_reset_cache, ACCESS_CACHE},
+    {"POST", "/flush_cache", status_reset_cache, ACCESS_CACHE},
     /* Benchmark sweeps also empty these two caches, which do not exist here. */
-    {"POST", "/reset_mm_cache", status_live, ACCESS_ADMIN},
-    {"POST", "/reset_encoder_cache", status_live, ACCESS_ADMIN},
+    {"POST", "/reset_mm_cache", status_live, ACCESS_CACHE},
+    {"POST", "/reset_encoder_cache", status_live, ACCESS_CACHE},
 };
 
 static const route *find_route(const char *path) {
@@ -54,18 +53,30 @@ static void refuse_method(const route *r, http_request *request) {
     buf_free(&body);
 }
 
+/* A stop signal refuses nothing: it closes the port, and what is already on its way is served. */
+static bool is_turned_away(const api *a, const route *r) {
+    return a->drained_ns && r->access == ACCESS_CLIENT && !strcmp(r->method, "POST") &&
+           clock_ns() - a->drained_ns >= a->config->drain_delay_seconds * SECOND_NS;
+}
+
 void api_handle(void *context, http_request *request) {
     api *a = context;
     const route *r = find_route(request->path);
     const char *method = strcmp(request->method, "HEAD") ? request->method : "GET";
     api_error e;
-    if (!access_check(a->config, r ? r->access : ACCESS_CLIENT, request, &e)) {
+    access_level level = r ? r->access : ACCESS_CLIENT;
+    if (access_answer_preflight(a->config->policy, level, request)) return;
+    if (!access_check(a->config->policy, level, request, &e)) {
         api_refuse(a, request, &e);
     } else if (!r) {
         api_error_set(&e, 404, "unknown_url", "There is no route %.200s.", request->path);
         api_refuse(a, request, &e);
     } else if (strcmp(method, r->method) != 0) {
         refuse_method(r, request);
+    } else if (is_turned_away(a, r)) {
+        http_retire_connection(request);
+        api_error_set(&e, 503, "draining", "This server is draining, and takes no new requests.");
+        api_refuse(a, request, &e);
     } else {
         r->answer(a, request);
     }
@@ -77,8 +88,16 @@ void api_refuse(api *a, http_request *request, const api_error *e) {
         a->metrics.refused++;
     else
         a->metrics.rejected++;
-    log_info("%.16s %.100s refused: status=%d code=%s param=%s", request->method, request->path, e->status,
-             e->code ? e->code : "-", *e->param ? e->param : "-");
+    char line[128];
+    snprintf(line, sizeof line, "%.16s %.100s", request->method, request->path);
+    const log_field fields[] = {LOG_TEXT("route", line),
+                                LOG_NUMBER("status", e->status),
+                                LOG_TEXT("code", e->code),
+                                LOG_TEXT("param", *e->param ? e->param : NULL),
+                                LOG_TEXT("tenant", access_tenant(a->config->policy, request)->name),
+                                LOG_TEXT("request_id", http_request_header(request, "x-request-id")),
+                                {0}};
+    log_fields(LOG_LEVEL_INFO, "request refused", fields);
     api_error_respond(e, request);
 }
 
@@ -124,9 +143,9 @@ bool api_check_model_name(const served_model *model, const char *name, size_t le
     return false;
 }
 
-api *api_new(struct event_base *base, const router_config *config, fleet *f, errmsg *err) {
+api *api_new(struct event_base *base, const router_config *config, const http_server *http, fleet *f, errmsg *err) {
     api *a = mem_zalloc(1, sizeof *a);
-    *a = (api){.base = base, .config = config, .fleet = f, .started_ns = clock_ns()};
+    *a = (api){.base = base, .config = config, .http = http, .fleet = f, .started_ns = clock_ns()};
     CHECK(getrandom(&a->id_state, sizeof a->id_state, 0) == sizeof a->id_state);
     if (intake_start(a, err)) return a;
     api_free(a);
@@ -140,4 +159,4 @@ void api_free(api *a) {
     free(a);
 }
 
-void api_drain(api *a) { a->draining = true; }
+void api_stop(api *a) { a->stopping = true; }

@@ -22,13 +22,15 @@ void status_live(api *a, http_request *request) {
 }
 
 void status_health(api *a, http_request *request) {
-    if (!a->draining && fleet_count(a->fleet).workers) {
+    if (!a->stopping && !a->drained_ns && fleet_count(a->fleet).workers) {
         status_live(a, request);
         return;
     }
     api_error e;
-    if (a->draining)
+    if (a->stopping)
         api_error_set(&e, 503, "shutting_down", "The server is shutting down.");
+    else if (a->drained_ns)
+        api_error_set(&e, 503, "draining", "The server is draining.");
     else
         api_error_set(&e, 503, "no_worker", "No worker is ready.");
     api_error_respond(&e, request);
@@ -91,9 +93,9 @@ void status_summary(api *a, http_request *request) {
     buf out = {0};
     buf_printf(&out,
                "{\"version\":\"" BALLAST_VERSION "\",\"state\":\"%s\",\"uptime_seconds\":%.1f,\"workers\":%" PRIu64,
-               a->draining ? "draining"
-               : t.workers ? "ready"
-                           : "no_worker",
+               a->stopping || a->drained_ns ? "draining"
+               : t.workers                  ? "ready"
+                                            : "no_worker",
                (double)(clock_ns() - a->started_ns) / SECOND_NS, t.workers);
     if (model) {
         write_string(&out, ",\"model\":{\"name\":", model->card->name);
