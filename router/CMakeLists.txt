@@ -3,8 +3,11 @@ add_subdirectory(http)
 add_library(router STATIC
   router.c work_queue.c
   api/access.c api/api_error.c api/call.c api/generation.c api/intake.c api/json_in.c api/json_out.c api/metrics.c
-  api/openai.c api/origins.c api/prompt.c api/routes.c api/status.c
+  api/origins.c api/prompt.c api/routes.c api/status.c
+  api/logprobs.c api/reply.c
+  api/dialect/completions.c
   fleet/jobs.c fleet/served_model.c fleet/wire.c fleet/workers.c
+  output/call_parser.c output/markup.c output/tool_set.c
   output/decoder.c output/stop_string.c output/utf8_stream.c)
 target_link_libraries(router
   PUBLIC proto http chat text common PkgConfig::jansson

@@ -20,6 +20,16 @@ typedef enum {
     CHAT_REASONING_OPEN,     /* The prompt opened <think>, so the output starts inside the reasoning. */
 } chat_reasoning;
 
+#define CHAT_CALL_OPEN "<tool_call>"
+#define CHAT_CALL_CLOSE "</tool_call>"
+
+/* What stands between those two tags. */
+typedef enum {
+    CHAT_CALLS_UNKNOWN, /* The template writes calls in some other way. */
+    CHAT_CALLS_XML,     /* <function=NAME><parameter=KEY>VALUE</parameter></function> */
+    CHAT_CALLS_JSON,    /* {"name": NAME, "arguments": {...}} */
+} chat_call_format;
+
 typedef struct {
     id_vec ids; /* The caller frees ids.at. */
     /* Lengths of prefixes that later prompts are likely to share: the system block, and all up to the end of an
@@ -27,6 +37,7 @@ typedef struct {
     uint32_t marks[CHAT_MAX_MARKS];
     uint32_t n_marks;
     chat_reasoning reasoning;
+    chat_call_format call_format;
 } chat_prompt;
 
 typedef struct {

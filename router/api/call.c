@@ -2,8 +2,7 @@
 
 #include "common/log.h"
 #include "common/util.h"
-#include "router/api/json_out.h"
-#include "router/api/openai.h"
+#include "router/api/dialect/dialect.h"
 
 #include <event2/event.h>
 #include <inttypes.h>
@@ -18,8 +17,7 @@ typedef struct call call;
 typedef struct {
     fleet_job job; /* First, so that the fleet's pointer is the choice's. */
     call *call;
-    decoder decoder;
-    openai_choice unsent;
+    reply_choice *said;
     bool has_started;
     uint64_t first_token_ns, last_token_ns;
 } choice;
@@ -29,12 +27,10 @@ struct call {
     http_request *request;
     generation *g;
     served_model *model;
-    char id[32];
+    reply reply;
     char *client_id; /* From X-Request-Id, or NULL. */
-    buf head;        /* What the reply, or each chunk, starts with. */
-    token_usage usage;
     size_t held_bytes, reply_bytes;
-    bool is_paused, reached_length;
+    bool has_begun, is_paused, reached_length;
     uint64_t arrived_ns, first_token_ns, last_write_ns;
     struct event *heartbeat;
     LIST_ENTRY(call) next;
@@ -47,7 +43,7 @@ static double ms_between(uint64_t from_ns, uint64_t to_ns) { return (double)(to_
 static void log_ending(const call *c, const char *reason, const char *detail) {
     log_info("%s ended: reason=%s prompt=%" PRIu64 " cached=%" PRIu64 " output=%" PRIu64
              " first_token_ms=%.1f total_ms=%.1f%s%s%s%s",
-             c->id, reason, c->usage.prompt, c->usage.cached, c->usage.completion,
+             c->reply.id, reason, c->reply.usage.prompt, c->reply.usage.cached, c->reply.usage.completion,
              ms_between(c->arrived_ns, c->first_token_ns), ms_between(c->arrived_ns, clock_ns()),
              c->client_id ? " request_id=" : "", c->client_id ? c->client_id : "", detail ? " error=" : "",
              detail ? detail : "");
@@ -56,17 +52,13 @@ static void log_ending(const call *c, const char *reason, const char *detail) {
 /* Every ending comes here, once the HTTP request has been given back. */
 static void close_call(call *c, const char *reason, const char *detail) {
     log_ending(c, reason, detail);
-    for (uint32_t i = 0; i < c->n_choices; i++) {
-        fleet_cancel(c->api->fleet, &c->choices[i].job);
-        decoder_free(&c->choices[i].decoder);
-        openai_choice_free(&c->choices[i].unsent);
-    }
+    for (uint32_t i = 0; i < c->n_choices; i++) fleet_cancel(c->api->fleet, &c->choices[i].job);
+    reply_free(&c->reply);
     c->api->held_bytes -= c->held_bytes + c->reply_bytes;
     LIST_REMOVE(c, next);
     if (c->heartbeat) event_free(c->heartbeat);
     generation_free(c->g);
     served_model_release(c->model);
-    buf_free(&c->head);
     free(c->client_id);
     free(c);
 }
@@ -77,18 +69,40 @@ static void client_left(void *context) {
     close_call(c, "cancelled", NULL);
 }
 
-/* A stream's transport is broken after the error, or some clients would count the stream as a success. */
+static buf *empty_scratch(const call *c) {
+    if (c->api->scratch.cap > PAUSE_BYTES) buf_free(&c->api->scratch);
+    c->api->scratch.len = 0;
+    return &c->api->scratch;
+}
+
+static void send_events(call *c, const buf *events, uint64_t now_ns) {
+    if (!events->len) return;
+    http_write(c->request, events->data, events->len);
+    c->last_write_ns = now_ns;
+}
+
+/* A stream's 200 waits for a worker to start it, or for its first heartbeat, so that a refusal can still be a 503. */
+static void begin_reply(call *c) {
+    buf *events = empty_scratch(c);
+    c->has_begun = true;
+    c->g->dialect->begin(&c->reply, events);
+    if (!c->g->stream) return;
+    http_header headers[] = {{"x-request-id", c->client_id ? c->client_id : c->reply.id},
+                             {"cache-control", "no-cache"},
+                             {"x-accel-buffering", "no"},
+                             {0}};
+    http_begin(c->request, 200, "text/event-stream", headers);
+    send_events(c, events, c->last_write_ns);
+}
+
 static void fail_call(call *c, int status, const char *code, const char *message) {
     api_error e;
     api_error_set(&e, status, code, "%s", message);
-    if (c->g->stream) {
-        buf event = {0};
-        json_out_literal(&event, "data: ");
-        api_error_write(&e, &event);
-        json_out_literal(&event, "\n\n");
-        http_write(c->request, event.data, event.len);
-        http_abort(c->request);
-        buf_free(&event);
+    if (c->g->stream && c->has_begun) {
+        buf *events = empty_scratch(c);
+        c->g->dialect->write_failure(&c->reply, &e, events);
+        http_write(c->request, events->data, events->len);
+        (c->g->dialect->breaks_failed_streams ? http_abort : http_end)(c->request);
     } else {
         api_error_respond(&e, c->request);
     }
@@ -104,40 +118,33 @@ static void set_paused(call *c, bool paused) {
 
 static void client_caught_up(void *context) { set_paused(context, false); }
 
-/* ch is NULL for the chunk that carries the usage alone. */
-static void send_chunk(call *c, choice *ch, bool is_first) {
-    buf *out = &c->api->scratch;
-    out->len = 0;
-    buf_add(out, c->head.data, c->head.len);
-    if (ch) openai_write_choice(&ch->unsent, c->g, (uint32_t)(ch - c->choices), ch->decoder.finish, out);
-    openai_write_tail(c->g, !ch || c->g->continuous_usage ? &c->usage : NULL, is_first, out);
-    json_out_literal(out, "\n\n");
-    http_write(c->request, out->data, out->len);
+static void send_step(call *c, choice *ch, uint64_t now_ns) {
+    buf *events = empty_scratch(c);
+    c->g->dialect->write_step(&c->reply, ch->said, events);
+    send_events(c, events, now_ns);
+    if (http_unsent(c->request) > PAUSE_BYTES) set_paused(c, true);
 }
 
 static void end_stream(call *c) {
-    static const char done[] = "data: [DONE]\n\n";
-    if (c->g->include_usage) send_chunk(c, NULL, false);
-    http_write(c->request, done, sizeof done - 1);
+    buf *events = empty_scratch(c);
+    c->g->dialect->write_end(&c->reply, events);
+    http_write(c->request, events->data, events->len);
     http_end(c->request);
 }
 
 static void send_whole(call *c) {
-    for (uint32_t i = 0; i < c->n_choices; i++) {
-        if (i) buf_putc(&c->head, ',');
-        openai_write_choice(&c->choices[i].unsent, c->g, i, c->choices[i].decoder.finish, &c->head);
-        openai_choice_free(&c->choices[i].unsent);
-    }
-    openai_write_tail(c->g, &c->usage, true, &c->head);
-    http_header headers[] = {{"x-request-id", c->client_id ? c->client_id : c->id}, {0}};
-    api_respond_json(c->api, c->request, headers, &c->head);
+    buf body = {0};
+    c->g->dialect->write_whole(&c->reply, &body);
+    http_header headers[] = {{"x-request-id", c->client_id ? c->client_id : c->reply.id}, {0}};
+    api_respond_json(c->api, c->request, headers, &body);
 }
 
 static void note_start(choice *ch, uint32_t cached_tokens, uint64_t now_ns) {
     call *c = ch->call;
     metrics *m = &c->api->metrics;
     ch->has_started = true;
-    if (ch->job.choice == 0) c->usage.cached += cached_tokens; /* Usage counts each prompt once. */
+    if (!c->has_begun) begin_reply(c);
+    if (ch->job.choice == 0) c->reply.usage.cached += cached_tokens; /* Usage counts each prompt once. */
     m->prompt_tokens += ch->job.submit->n_prompt;
     m->cached_tokens += cached_tokens;
     histogram_add(&m->queue_ms, ms_between(c->arrived_ns, now_ns));
@@ -158,32 +165,20 @@ static void note_token_time(choice *ch, uint64_t now_ns) {
 static void close_choice(choice *ch, uint64_t now_ns) {
     call *c = ch->call;
     metrics *m = &c->api->metrics;
-    uint32_t n_tokens = ch->decoder.n_tokens;
+    uint32_t n_tokens = ch->said->decoder.n_tokens;
     fleet_cancel(c->api->fleet, &ch->job);
     c->n_open--;
-    c->reached_length |= ch->decoder.finish == DECODER_AT_LENGTH;
-    ++*(ch->decoder.finish == DECODER_AT_LENGTH ? &m->at_length : &m->stopped);
+    c->reached_length |= ch->said->decoder.finish == DECODER_AT_LENGTH;
+    ++*(ch->said->decoder.finish == DECODER_AT_LENGTH ? &m->at_length : &m->stopped);
     histogram_add(&m->whole_ms, ms_between(c->arrived_ns, now_ns));
     if (n_tokens > 1) histogram_add(&m->per_token_ms, ms_between(ch->first_token_ns, now_ns) / (n_tokens - 1));
     histogram_add(&m->prompt_length, ch->job.submit->n_prompt);
     histogram_add(&m->output_length, n_tokens);
 }
 
-/* The first token that ends the choice cuts its text, log-probabilities and usage alike. */
 static void decode_output(choice *ch, const Pb__Output *output) {
     call *c = ch->call;
-    decoder *d = &ch->decoder;
-    c->usage.reasoning -= d->n_reasoning_tokens;
-    size_t n = 0;
-    for (; n < output->n_tokens && d->finish == DECODER_RUNNING; n++) {
-        openai_add_token(&ch->unsent, c->g, output, n, d->n_characters);
-        decoder_feed(d, output->tokens[n]);
-    }
-    if (d->finish == DECODER_RUNNING && output->finish != PB__OUTPUT__FINISH__NONE)
-        decoder_end(d, output->finish == PB__OUTPUT__FINISH__STOP ? DECODER_STOPPED : DECODER_AT_LENGTH);
-    c->usage.reasoning += d->n_reasoning_tokens;
-    c->usage.completion += n;
-    c->api->metrics.generated_tokens += n;
+    c->api->metrics.generated_tokens += reply_take(&c->reply, ch->said, output);
     metrics_count_drafts(&c->api->metrics, output);
 }
 
@@ -200,19 +195,17 @@ static void take_output(fleet_job *job, const Pb__Output *output, uint64_t now_n
     call *c = ch->call;
     if (!ch->has_started) note_start(ch, output->cached_tokens, now_ns);
     if (!output->n_tokens && output->finish == PB__OUTPUT__FINISH__NONE) return;
-    bool is_first = !c->first_token_ns;
-    size_t bytes_before = openai_choice_bytes(&ch->unsent);
+    size_t bytes_before = reply_choice_bytes(ch->said);
     note_token_time(ch, now_ns);
     decode_output(ch, output);
+    bool fits = hold_reply(c, reply_choice_bytes(ch->said) - bytes_before);
     if (c->g->stream) {
-        send_chunk(c, ch, is_first);
-        c->last_write_ns = now_ns;
-        if (http_unsent(c->request) > PAUSE_BYTES) set_paused(c, true);
-    } else if (!hold_reply(c, openai_choice_bytes(&ch->unsent) - bytes_before)) {
+        send_step(c, ch, now_ns);
+    } else if (!fits) {
         fail_call(c, 503, "overloaded", "The reply is too large to hold in memory. Ask for it with \"stream\": true.");
         return;
     }
-    if (ch->decoder.finish == DECODER_RUNNING) return;
+    if (ch->said->decoder.finish == DECODER_RUNNING) return;
     close_choice(ch, now_ns);
     if (c->n_open) return;
     if (c->g->stream)
@@ -230,27 +223,22 @@ static void take_failure(fleet_job *job, fleet_failure kind, const char *message
         fail_call(c, 500, "worker_error", message);
 }
 
-/* A bare line feed keeps a silent stream open, and unlike a comment it upsets no client's parser. */
 static void beat(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     call *c = context;
     uint64_t now_ns = clock_ns(), period_ns = c->api->config->heartbeat_seconds * SECOND_NS;
     if (now_ns - c->last_write_ns >= period_ns) {
-        http_write(c->request, "\n", 1);
-        c->last_write_ns = now_ns;
+        if (!c->has_begun) begin_reply(c);
+        buf *events = empty_scratch(c);
+        c->g->dialect->write_heartbeat(&c->reply, events);
+        send_events(c, events, now_ns);
     }
     uint64_t wait_us = DIV_UP(c->last_write_ns + period_ns - now_ns, 1000);
     struct timeval wait = {(time_t)(wait_us / 1000000), (suseconds_t)(wait_us % 1000000)};
     evtimer_add(c->heartbeat, &wait);
 }
 
-static void begin_stream(call *c) {
-    http_header headers[] = {{"x-request-id", c->client_id ? c->client_id : c->id},
-                             {"cache-control", "no-cache"},
-                             {"x-accel-buffering", "no"},
-                             {0}};
-    http_begin(c->request, 200, "text/event-stream", headers);
-    json_out_literal(&c->head, "data: ");
+static void start_heartbeats(call *c) {
     c->last_write_ns = c->arrived_ns;
     c->heartbeat = evtimer_new(c->api->base, beat, c);
     CHECK(c->heartbeat);
@@ -264,8 +252,7 @@ static void add_choice(call *c, uint32_t index) {
     ch->call = c;
     ch->job =
         (fleet_job){.submit = &prompt->submit, .choice = index % c->g->n, .model = c->model, .handlers = &handlers};
-    decoder_init(&ch->decoder, &prompt->rules, openai_add_text, &ch->unsent);
-    if (ch->job.choice == 0) c->usage.prompt += prompt->submit.n_prompt;
+    ch->said = &c->reply.choices[index];
     fleet_add(c->api->fleet, &ch->job, c->arrived_ns);
 }
 
@@ -275,17 +262,15 @@ void call_start(api *a, http_request *request, generation *g, served_model *mode
     call *c = mem_zalloc(1, size);
     *c = (call){.api = a, .request = request, .g = g, .model = model, .arrived_ns = arrived_ns};
     c->n_choices = c->n_open = n;
-    c->held_bytes = size + g->n_bytes;
+    c->held_bytes = size + n * sizeof(reply_choice) + g->n_bytes;
     a->held_bytes += c->held_bytes;
     LIST_INSERT_HEAD(&a->calls, c, next);
-    snprintf(c->id, sizeof c->id, "%s-%016" PRIx64, g->dialect == DIALECT_CHAT ? "chatcmpl" : "cmpl",
-             rng_next(&a->id_state));
+    reply_init(&c->reply, g, rng_next(&a->id_state));
     const char *client_id = http_request_header(request, "x-request-id");
     if (client_id) c->client_id = mem_printf("%.128s", client_id);
     for (uint32_t i = 0; i < n; i++) add_choice(c, i);
     http_watch(request, client_left, client_caught_up, c);
-    if (g->stream) begin_stream(c);
-    openai_write_head(g, c->id, &c->head);
+    if (g->stream) start_heartbeats(c);
 }
 
 void api_give_up(api *a) {

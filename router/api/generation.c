@@ -1,6 +1,7 @@
 #include "router/api/generation.h"
 
 #include "common/util.h"
+#include "router/api/dialect/dialect.h"
 #include "router/api/json_in.h"
 #include "router/api/json_out.h"
 #include "router/api/prompt.h"
@@ -86,7 +87,7 @@ static bool read_choices(reading *r) {
 }
 
 static bool read_lengths(reading *r) {
-    int64_t min = 0, max = r->g->dialect == DIALECT_COMPLETION ? COMPLETION_MAX_TOKENS : INT64_MAX;
+    int64_t min = 0, max = r->g->dialect == &dialect_completion ? COMPLETION_MAX_TOKENS : INT64_MAX;
     if (!json_in_integer(r->body, "max_tokens", 1, INT64_MAX, &max, r->e) ||
         !json_in_integer(r->body, "max_completion_tokens", 1, INT64_MAX, &max, r->e) ||
         !json_in_integer(r->body, "min_tokens", 0, max, &min, r->e))
@@ -181,7 +182,7 @@ static bool read_stop_strings(reading *r) {
 static bool read_logprobs(reading *r) {
     int64_t n_top = 0;
     bool wanted = false;
-    if (r->g->dialect == DIALECT_CHAT) {
+    if (r->g->dialect == &dialect_chat) {
         if (!json_in_bool(r->body, "logprobs", &wanted, r->e) ||
             !json_in_integer(r->body, "top_logprobs", 0, LINK_MAX_TOP_LOGPROBS, &n_top, r->e))
             return false;
@@ -211,7 +212,7 @@ static bool read_reply_options(reading *r) {
         !json_in_bool(r->body, "include_stop_str_in_output", &r->rules.include_stop, r->e) ||
         !json_in_bool(r->body, "echo", &r->echo, r->e))
         return false;
-    if (r->echo && (g->dialect == DIALECT_CHAT || r->submit.logprobs))
+    if (r->echo && (g->dialect == &dialect_chat || r->submit.logprobs))
         return api_error_field(r->e, "echo", "is supported only on /v1/completions, and without 'logprobs'");
     return true;
 }
@@ -255,7 +256,7 @@ static void complete_prompt(const reading *r, generation_prompt *p) {
         MIN(submit->max_tokens, r->g->model->card->max_model_len - submit->n_prompt);
     p->rules.min_tokens = submit->min_tokens = MIN(submit->min_tokens, submit->max_tokens);
     size_t id_text_bytes = r->g->return_token_ids ? submit->n_prompt * sizeof "248000" : 0;
-    size_t n_repeats = r->g->dialect == DIALECT_COMPLETION ? r->g->n : 1;
+    size_t n_repeats = r->g->dialect == &dialect_completion ? r->g->n : 1;
     r->g->n_bytes += sizeof *p + submit->n_prompt * sizeof(uint32_t) + n_repeats * (p->echo.len + id_text_bytes);
 }
 
@@ -277,8 +278,8 @@ static bool read_prompt(const reading *r, const json_t *value, generation_prompt
 
 static bool read_prompts(const reading *r) {
     generation *g = r->g;
-    const json_t *given = g->dialect == DIALECT_CHAT ? NULL : json_in_get(r->body, "prompt");
-    if (g->dialect == DIALECT_COMPLETION && !given) return api_error_field(r->e, "prompt", "is required");
+    const json_t *given = g->dialect == &dialect_chat ? NULL : json_in_get(r->body, "prompt");
+    if (g->dialect == &dialect_completion && !given) return api_error_field(r->e, "prompt", "is required");
     const json_t *first = json_array_get(given, 0);
     bool is_list = json_is_string(first) || json_is_array(first);
     size_t n = is_list ? json_array_size(given) : 1;
@@ -293,7 +294,7 @@ static bool read_prompts(const reading *r) {
     return true;
 }
 
-generation *generation_parse(const json_t *body, dialect d, const served_model *model, const char *tenant,
+generation *generation_parse(const json_t *body, const dialect *d, const served_model *model, const char *tenant,
                              api_error *e) {
     generation *g = mem_zalloc(1, sizeof *g);
     *g = (generation){.dialect = d, .model = model, .n_bytes = sizeof *g};
@@ -313,6 +314,7 @@ void generation_free(generation *g) {
         buf_free(&g->prompts[i].echo);
     }
     for (size_t i = 0; i < g->stops.n; i++) stop_string_free(&g->stops.at[i]);
+    buf_free(&g->repeated);
     free(g->prompts);
     free(g->stops.at);
     free(g->stop_tokens.at);

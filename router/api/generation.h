@@ -7,7 +7,7 @@
 
 enum { GENERATION_MAX_N = 128, GENERATION_MAX_CHOICES = 2048 };
 
-typedef enum { DIALECT_CHAT, DIALECT_COMPLETION } dialect;
+typedef struct dialect dialect;
 
 typedef struct {
     chat_prompt encoded;
@@ -17,7 +17,7 @@ typedef struct {
 } generation_prompt;
 
 typedef struct {
-    dialect dialect;
+    const dialect *dialect;
     const served_model *model;
     generation_prompt *prompts;
     uint32_t n_prompts;
@@ -25,6 +25,8 @@ typedef struct {
     int64_t seed;
     bool stream, include_usage, continuous_usage;
     bool return_token_ids, tokens_as_ids;
+    bool scores_prompts;
+    buf repeated;   /* What the dialect's replies repeat from the request. */
     size_t n_bytes; /* About how much memory it takes, with the parts of the reply that repeat its prompts. */
 
     /* What the prompts' submits and rules point to. */
@@ -36,6 +38,6 @@ typedef struct {
 } generation;
 
 /* tenant is the API key, or NULL. The model must outlive the result. Slow for long inputs, and fit for any thread. */
-generation *generation_parse(const json_t *body, dialect d, const served_model *model, const char *tenant,
+generation *generation_parse(const json_t *body, const dialect *d, const served_model *model, const char *tenant,
                              api_error *e);
 void generation_free(generation *g); /* Accepts NULL. */

@@ -2,6 +2,7 @@
 
 #include "common/log.h"
 #include "common/util.h"
+#include "router/api/dialect/dialect.h"
 #include "router/api/json_in.h"
 #include "router/api/json_out.h"
 #include "router/api/prompt.h"
@@ -28,6 +29,7 @@ struct intake {
 
     /* The lane's thread reads these, */
     body_reader *read;
+    const dialect *dialect;
     served_model *model;
     const char *tenant;
     buf body;
@@ -37,12 +39,8 @@ struct intake {
     api_error error;
 };
 
-static bool read_chat(intake *in, const json_t *body) {
-    return (in->generation = generation_parse(body, DIALECT_CHAT, in->model, in->tenant, &in->error)) != NULL;
-}
-
-static bool read_completion(intake *in, const json_t *body) {
-    return (in->generation = generation_parse(body, DIALECT_COMPLETION, in->model, in->tenant, &in->error)) != NULL;
+static bool read_generation(intake *in, const json_t *body) {
+    return (in->generation = generation_parse(body, in->dialect, in->model, in->tenant, &in->error)) != NULL;
 }
 
 static bool read_tokenize(intake *in, const json_t *body) {
@@ -120,11 +118,11 @@ static void body_was_read(work_item *item) {
 static void client_left(void *context) {
     intake *in = context;
     in->is_gone = true;
-    in->api->metrics.cancelled += in->read == read_chat || in->read == read_completion;
+    in->api->metrics.cancelled += in->read == read_generation;
     log_info("a request ended before its body was parsed: reason=cancelled");
 }
 
-static void accept_body(api *a, http_request *request, body_reader *read) {
+static void accept_body(api *a, http_request *request, body_reader *read, const dialect *d) {
     served_model *model;
     api_error e;
     if (!api_find_model(a, &model, &e) ||
@@ -138,6 +136,7 @@ static void accept_body(api *a, http_request *request, body_reader *read) {
     in->request = request;
     in->arrived_ns = clock_ns();
     in->read = read;
+    in->dialect = d;
     in->model = served_model_retain(model);
     in->tenant = access_tenant(a->config->policy, request)->partition;
     in->body = request->body;
@@ -151,10 +150,10 @@ static void accept_body(api *a, http_request *request, body_reader *read) {
     work_queue_add(a->lanes[lane], &in->item);
 }
 
-void intake_chat(api *a, http_request *request) { accept_body(a, request, read_chat); }
-void intake_completion(api *a, http_request *request) { accept_body(a, request, read_completion); }
-void intake_tokenize(api *a, http_request *request) { accept_body(a, request, read_tokenize); }
-void intake_detokenize(api *a, http_request *request) { accept_body(a, request, read_detokenize); }
+void intake_chat(api *a, http_request *request) { accept_body(a, request, read_generation, &dialect_chat); }
+void intake_completion(api *a, http_request *request) { accept_body(a, request, read_generation, &dialect_completion); }
+void intake_tokenize(api *a, http_request *request) { accept_body(a, request, read_tokenize, NULL); }
+void intake_detokenize(api *a, http_request *request) { accept_body(a, request, read_detokenize, NULL); }
 
 bool intake_start(api *a, errmsg *err) {
     json_object_seed(0); /* Before any thread makes an object. */

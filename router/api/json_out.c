@@ -57,6 +57,11 @@ void json_out_count(buf *out, uint64_t n) {
     buf_add(out, first, (size_t)(end - first));
 }
 
+void json_out_field(buf *out, const char *opening, uint64_t n) {
+    buf_puts(out, opening);
+    json_out_count(out, n);
+}
+
 void json_out_ids(buf *out, const uint32_t *ids, size_t n) {
     buf_putc(out, '[');
     for (size_t i = 0; i < n; i++) {

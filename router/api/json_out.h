@@ -8,7 +8,8 @@
 void json_out_escaped(buf *out, const char *utf8, size_t len); /* The inside of a string, from valid UTF-8. */
 void json_out_string(buf *out, const char *text);              /* A whole string, from any bytes. */
 void json_out_count(buf *out, uint64_t n);
-void json_out_ids(buf *out, const uint32_t *ids, size_t n); /* An array. */
+void json_out_field(buf *out, const char *opening, uint64_t n); /* The opening as it is, then the count. */
+void json_out_ids(buf *out, const uint32_t *ids, size_t n);     /* An array. */
 
 /* The comma that an element needs, in a buffer that holds nothing but a list's elements. */
 static inline void json_out_separate(buf *list) {

@@ -12,10 +12,12 @@ void decoder_init(decoder *d, const decoder_rules *rules, decoder_sink *sink, vo
     d->phase = rules->reasoning == CHAT_REASONING_OPEN       ? DECODER_THINK_OPENED
                : rules->reasoning == CHAT_REASONING_POSSIBLE ? DECODER_MAY_THINK
                                                              : DECODER_ANSWERING;
+    d->calls = (call_parser){.format = rules->call_format, .tools = rules->tools};
     if (rules->n_stops) d->matched = mem_zalloc(rules->n_stops, sizeof *d->matched);
 }
 
 void decoder_free(decoder *d) {
+    call_parser_free(&d->calls);
     buf_free(&d->fresh);
     buf_free(&d->held);
     free(d->matched);
@@ -32,14 +34,14 @@ static void release(decoder *d, size_t n_kept) {
 }
 
 /* Of stop strings that end at the same byte the longest wins, since it starts first. */
-static size_t advance_stops(decoder *d, char byte) {
-    size_t longest = 0;
+static const stop_string *advance_stops(decoder *d, char byte) {
+    const stop_string *longest = NULL;
     for (size_t i = 0; i < d->rules->n_stops; i++) {
         const stop_string *stop = &d->rules->stops[i];
         d->matched[i] = stop_string_advance(stop, d->matched[i], byte);
-        if (d->matched[i] == stop->len) longest = MAX(longest, stop->len);
+        if (d->matched[i] == stop->len && (!longest || stop->len > longest->len)) longest = stop;
     }
-    return d->n_tokens > d->rules->min_tokens ? longest : 0;
+    return d->n_tokens > d->rules->min_tokens ? longest : NULL;
 }
 
 static size_t undecided_answer(const decoder *d) {
@@ -52,10 +54,10 @@ static size_t undecided_answer(const decoder *d) {
 
 static size_t take_answer(decoder *d, const char *text, size_t len) {
     for (size_t i = 0; d->rules->n_stops && i < len; i++) {
-        size_t n_stop = advance_stops(d, text[i]);
-        if (!n_stop) continue;
+        d->stopped_by = advance_stops(d, text[i]);
+        if (!d->stopped_by) continue;
         buf_add(&d->held, text, i + 1);
-        release(d, d->rules->include_stop ? 0 : n_stop);
+        release(d, d->rules->include_stop ? 0 : d->stopped_by->len);
         buf_truncate(&d->held, 0);
         d->finish = DECODER_STOPPED;
         return len;
@@ -110,27 +112,64 @@ static size_t take_reasoning(decoder *d, const char *text, size_t len) {
     return len;
 }
 
-/* Returns whether any of the fresh text belonged to the think block. */
-static bool take_fresh(decoder *d) {
-    bool thought = is_thinking(d);
-    for (size_t i = 0; i < d->fresh.len; i++) d->n_characters += (d->fresh.data[i] & 0xc0) != 0x80;
-    for (size_t at = 0; at < d->fresh.len && d->finish == DECODER_RUNNING; thought |= is_thinking(d)) {
-        const char *text = d->fresh.data + at;
-        size_t len = d->fresh.len - at;
+static void take_text(decoder *d, const char *text, size_t len) {
+    for (size_t at = 0; at < len && d->finish == DECODER_RUNNING; d->has_thought |= is_thinking(d)) {
         switch (d->phase) {
-        case DECODER_MAY_THINK: at += take_opening(d, text, len); break;
+        case DECODER_MAY_THINK: at += take_opening(d, text + at, len - at); break;
         case DECODER_THINK_OPENED:
-        case DECODER_THINK_CLOSED: at += take_breaks(d, text, len); break;
-        case DECODER_THINKING: at += take_reasoning(d, text, len); break;
-        case DECODER_ANSWERING: at += take_answer(d, text, len); break;
+        case DECODER_THINK_CLOSED: at += take_breaks(d, text + at, len - at); break;
+        case DECODER_THINKING: at += take_reasoning(d, text + at, len - at); break;
+        case DECODER_ANSWERING: at += take_answer(d, text + at, len - at); break;
         }
     }
+}
+
+/* Decides that what is held back is no tag and no stop string. */
+static void end_text(decoder *d) {
+    if (d->phase == DECODER_MAY_THINK) answer_without_thinking(d);
+    release(d, 0);
+    d->phase = DECODER_ANSWERING;
+    for (size_t i = 0; i < d->rules->n_stops; i++) d->matched[i] = 0;
+}
+
+static void begin_call(decoder *d, const call_event *name) {
+    end_text(d);
+    if (d->rules->one_call && d->n_calls) d->finish = DECODER_CALLED;
+    if (d->finish != DECODER_RUNNING) return;
+    d->n_calls++;
+    d->sink(d->context, DECODER_CALL, name->text, name->len);
+}
+
+static void take_calls(decoder *d) {
+    for (call_event e; d->finish == DECODER_RUNNING && call_parser_next(&d->calls, is_thinking(d), &e);) {
+        switch (e.kind) {
+        case CALL_EVENT_TEXT: take_text(d, e.text, e.len); break;
+        case CALL_EVENT_NAME: begin_call(d, &e); break;
+        case CALL_EVENT_ARGUMENTS: d->sink(d->context, DECODER_ARGUMENTS, e.text, e.len); break;
+        }
+    }
+}
+
+static void take_fresh(decoder *d) {
+    d->n_characters += utf8_stream_count(d->fresh.data, d->fresh.len);
+    if (d->rules->tools) {
+        call_parser_feed(&d->calls, d->fresh.data, d->fresh.len);
+        take_calls(d);
+    } else {
+        take_text(d, d->fresh.data, d->fresh.len);
+    }
     d->fresh.len = 0;
-    return thought;
 }
 
 static bool is_tag(const char *bytes, size_t len, const char *tag) {
     return len == strlen(tag) && !memcmp(bytes, tag, len);
+}
+
+/* Some vocabularies mark these tags as special. */
+static bool is_awaited(const decoder *d, const char *bytes, size_t len) {
+    if (d->rules->tools && (is_tag(bytes, len, CHAT_CALL_OPEN) || is_tag(bytes, len, CHAT_CALL_CLOSE))) return true;
+    return d->phase == DECODER_MAY_THINK ? is_tag(bytes, len, open_tag)
+                                         : is_thinking(d) && is_tag(bytes, len, close_tag);
 }
 
 static void decode(decoder *d, uint32_t token) {
@@ -138,12 +177,7 @@ static void decode(decoder *d, uint32_t token) {
     if (!tok) return;
     size_t len;
     const char *bytes = tokenizer_bytes(tok, token, &len);
-    if (d->rules->skip_special_tokens && tokenizer_is_special(tok, token)) {
-        /* Some vocabularies mark the think tags as special. */
-        bool is_awaited = d->phase == DECODER_MAY_THINK ? is_tag(bytes, len, open_tag)
-                                                        : is_thinking(d) && is_tag(bytes, len, close_tag);
-        if (!is_awaited) return;
-    }
+    if (d->rules->skip_special_tokens && tokenizer_is_special(tok, token) && !is_awaited(d, bytes, len)) return;
     utf8_stream_feed(&d->utf8, bytes, len, &d->fresh);
 }
 
@@ -153,15 +187,19 @@ void decoder_feed(decoder *d, uint32_t token) {
     for (size_t i = 0; i < rules->n_stop_tokens; i++) stops |= rules->stop_tokens[i] == token;
     d->n_tokens++;
     if (!stops || rules->include_stop) decode(d, token);
-    d->n_reasoning_tokens += take_fresh(d);
+    d->has_thought = is_thinking(d);
+    take_fresh(d);
+    d->n_reasoning_tokens += d->has_thought;
     if (d->finish == DECODER_RUNNING && (stops || d->n_tokens >= rules->max_tokens))
         decoder_end(d, stops ? DECODER_STOPPED : DECODER_AT_LENGTH);
 }
 
 void decoder_end(decoder *d, decoder_finish finish) {
     utf8_stream_end(&d->utf8, &d->fresh);
+    call_parser_end(&d->calls, finish == DECODER_STOPPED ? CALL_INPUT_STOPPED : CALL_INPUT_CUT);
     take_fresh(d);
-    if (d->phase == DECODER_MAY_THINK) answer_without_thinking(d);
-    release(d, 0);
-    if (d->finish == DECODER_RUNNING) d->finish = finish;
+    end_text(d);
+    if (d->finish != DECODER_RUNNING) return;
+    bool has_called = finish == DECODER_STOPPED && d->n_calls && !call_parser_is_inside(&d->calls);
+    d->finish = has_called ? DECODER_CALLED : finish;
 }

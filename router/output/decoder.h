@@ -1,17 +1,29 @@
 /* Turns one choice's tokens into what its client reads, for streamed and whole replies and for every dialect:
  *
- *   token -> bytes -> whole characters -> reasoning, or answer -> stop strings -> events
+ *   token -> bytes -> whole characters -> calls, or text -> reasoning, or answer -> stop strings -> events
  *
  * It holds back only bytes that are still undecided, and the events' text, joined, does not depend on where the
- * tokens divide it. The tags of a think block, and the line breaks next to them, are dropped. */
+ * tokens divide it. The tags of a think block, and the line breaks next to them, are dropped. A call to a
+ * declared tool closes the reasoning. */
 #pragma once
 
-#include "model/text/chat.h"
+#include "router/output/call_parser.h"
 #include "router/output/stop_string.h"
 #include "router/output/utf8_stream.h"
 
-typedef enum { DECODER_REASONING, DECODER_ANSWER } decoder_channel;
-typedef enum { DECODER_RUNNING, DECODER_STOPPED, DECODER_AT_LENGTH } decoder_finish;
+typedef enum {
+    DECODER_REASONING,
+    DECODER_ANSWER,
+    DECODER_CALL,      /* A call begins. The text is the tool's whole name. */
+    DECODER_ARGUMENTS, /* More of that call's JSON. */
+} decoder_channel;
+
+typedef enum {
+    DECODER_RUNNING,
+    DECODER_STOPPED,
+    DECODER_AT_LENGTH,
+    DECODER_CALLED, /* A stop, after one or more calls, all of them whole. */
+} decoder_finish;
 
 /* Receives valid UTF-8, in whole characters, never empty. */
 typedef void decoder_sink(void *context, decoder_channel channel, const char *text, size_t len);
@@ -20,6 +32,9 @@ typedef void decoder_sink(void *context, decoder_channel channel, const char *te
 typedef struct {
     const tokenizer *tokenizer; /* NULL gives no text. */
     chat_reasoning reasoning;
+    const tool_set *tools; /* NULL leaves calls as text. */
+    chat_call_format call_format;
+    bool one_call;            /* The output stops where a second would begin. */
     const stop_string *stops; /* Matched in the answer alone, and only after min_tokens. */
     size_t n_stops;
     const uint32_t *stop_tokens;
@@ -33,13 +48,17 @@ typedef struct {
     /* For the owner to read. */
     decoder_finish finish;
     uint32_t n_tokens, n_reasoning_tokens;
-    size_t n_characters; /* Decoded so far, held back or not. */
+    uint32_t n_calls;
+    size_t n_characters;           /* Decoded so far, held back or not. */
+    const stop_string *stopped_by; /* NULL if none did. */
 
     const decoder_rules *rules;
     decoder_sink *sink;
     void *context;
     enum { DECODER_MAY_THINK, DECODER_THINK_OPENED, DECODER_THINKING, DECODER_THINK_CLOSED, DECODER_ANSWERING } phase;
     utf8_stream utf8;
+    call_parser calls;
+    bool has_thought;  /* Some of the present token belongs to the think block. */
     buf fresh;         /* The characters that the present token completed. */
     buf held;          /* Text of the present phase that is not yet sent. */
     size_t n_tag;      /* How many of its last bytes begin a think tag. */

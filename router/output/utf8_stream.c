@@ -51,3 +51,9 @@ bool utf8_stream_is_valid(const char *bytes, size_t n) {
     }
     return true;
 }
+
+size_t utf8_stream_count(const char *bytes, size_t n) {
+    size_t count = 0;
+    for (size_t i = 0; i < n; i++) count += (bytes[i] & 0xc0) != 0x80;
+    return count;
+}

@@ -15,3 +15,4 @@ void utf8_stream_feed(utf8_stream *s, const char *bytes, size_t n, buf *out);
 void utf8_stream_end(utf8_stream *s, buf *out);
 
 bool utf8_stream_is_valid(const char *bytes, size_t n); /* Whether these bytes alone would pass unchanged. */
+size_t utf8_stream_count(const char *bytes, size_t n);  /* How many characters begin in them. */
