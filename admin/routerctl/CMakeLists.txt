@@ -2,4 +2,9 @@ ballast_program(routerctl
   SOURCES chat.c client.c completion.c drafts.c main.c status.c terminal.c
   LIBS common PkgConfig::curl PkgConfig::event PkgConfig::jansson PkgConfig::utf8proc)
 
-target_sources(routerctl PRIVATE bench/bench.c bench/load.c bench/prompts.c bench/report.c)
+target_sources(routerctl PRIVATE
+  files.c load.c reply.c
+  bench/bench.c bench/campaign.c bench/comparison.c bench/gpu_clocks.c bench/html.c bench/monitor.c bench/plot.c
+  bench/report.c bench/statistics.c bench/summary.c bench/texts.c bench/trial.c bench/workload.c
+  replay/findings.c replay/recording.c replay/replay.c replay/verdict.c)
+target_link_libraries(routerctl PRIVATE PkgConfig::crypto ${CMAKE_DL_LIBS})

@@ -67,6 +67,12 @@ client *client_new(const char *url, const char *api_key, errmsg *err) {
     return NULL;
 }
 
+client *client_sibling(const client *c, const char *url, const char *api_key, errmsg *err) {
+    client *other = client_new(url, api_key, err);
+    if (other) other->http2 = c->http2;
+    return other;
+}
+
 void client_free(client *c) {
     curl_slist_free_all(c->headers);
     free(c->url);
@@ -76,6 +82,8 @@ void client_free(client *c) {
 }
 
 const char *client_url(const client *c) { return c->shown_url; }
+
+bool client_is_local(const client *c) { return c->is_local; }
 
 void client_use_http2(client *c) { c->http2 = true; }
 

@@ -25,9 +25,12 @@ typedef enum {
 typedef struct client client;
 
 client *client_new(const char *url, const char *api_key, errmsg *err); /* api_key may be NULL. */
+/* Another server, reached with c's settings and none of its keys. */
+client *client_sibling(const client *c, const char *url, const char *api_key, errmsg *err);
 void client_free(client *c);
 const char *client_url(const client *c); /* Without any password. */
-void client_use_http2(client *c);        /* Otherwise HTTP/1.1, or what TLS negotiates. */
+bool client_is_local(const client *c);
+void client_use_http2(client *c); /* Otherwise HTTP/1.1, or what TLS negotiates. */
 
 /* The caller cleans the transfer up. detail has CURL_ERROR_SIZE bytes, and must outlive it. */
 CURL *client_transfer(const client *c, const char *path, char *detail);

@@ -16,11 +16,13 @@ static void read_choice(completion *c, const json_t *choice, uint64_t now_ns) {
     bool has_text = pass_text(c, json_object_get(delta, "reasoning_content"), true) ||
                     pass_text(c, json_object_get(delta, "reasoning"), true);
     has_text |= pass_text(c, json_object_get(delta, "content"), false);
+    has_text |= json_array_size(json_object_get(delta, "tool_calls")) > 0;
     const char *reason = json_string_value(json_object_get(choice, "finish_reason"));
     if (reason) snprintf(c->finish_reason, sizeof c->finish_reason, "%s", reason);
     /* Some servers send a chat's role before they have a token. A plain completion has no such event. */
     if (delta && !has_text && !reason && !c->stats.first_ns) return;
-    if (!c->stats.first_ns) c->stats.first_ns = now_ns;
+    if (!c->stats.first_ns) c->stats.first_ns = c->stats.last_ns = now_ns;
+    c->stats.longest_gap_ns = MAX(c->stats.longest_gap_ns, now_ns - c->stats.last_ns);
     c->stats.last_ns = now_ns;
 }
 
@@ -40,6 +42,7 @@ static void read_event(completion *c, const char *data, size_t n, uint64_t now_n
         err_set(&c->fault, "the server ended the stream with an error: %s", message ? message : "no reason given");
     else if (choice)
         read_choice(c, choice, now_ns);
+    if (c->reply) reply_add_event(c->reply, event);
     read_count(usage, "prompt_tokens", &c->stats.n_prompt);
     read_count(usage, "completion_tokens", &c->stats.n_output);
     read_count(json_object_get(usage, "prompt_tokens_details"), "cached_tokens", &c->stats.n_cached);
@@ -107,6 +110,7 @@ outcome completion_finish(completion *c, CURLcode code, errmsg *err) {
 void completion_free(completion *c) {
     curl_easy_cleanup(c->transfer);
     buf_free(&c->pending);
+    reply_free(c->reply);
     free(c);
 }
 

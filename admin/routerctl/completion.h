@@ -3,10 +3,12 @@
 #pragma once
 
 #include "admin/routerctl/client.h"
+#include "admin/routerctl/reply.h"
 
 typedef struct {
     uint64_t start_ns;
     uint64_t first_ns, last_ns; /* Of the first and the last event with a token. */
+    uint64_t longest_gap_ns;    /* Between two such events. */
     uint64_t end_ns;
     int64_t n_prompt, n_cached, n_output; /* From the server's usage; -1 if it gave none. */
 } completion_stats;
@@ -15,6 +17,8 @@ typedef struct {
     /* Optional; set them before the transfer runs. */
     void (*on_text)(void *context, const char *text, size_t n, bool is_reasoning);
     void *context;
+    reply *reply; /* Is given every event, and is freed with the completion. */
+    int index;    /* The caller's. */
 
     CURL *transfer;
     completion_stats stats;

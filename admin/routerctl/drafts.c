@@ -30,12 +30,19 @@ draft_counts drafts_read(const client *c) {
     return counts;
 }
 
-json_t *drafts_between(const draft_counts *before, const draft_counts *after) {
-    if (after->drafted[0] <= before->drafted[0]) return json_null();
+void drafts_accumulate(draft_counts *sum, const draft_counts *more, int sign) {
+    for (int i = 0; i < DRAFT_POSITIONS; i++) {
+        sum->drafted[i] += sign * more->drafted[i];
+        sum->accepted[i] += sign * more->accepted[i];
+    }
+}
+
+json_t *drafts_describe(const draft_counts *counts) {
+    if (counts->drafted[0] <= 0) return json_null();
     json_t *drafted = json_array(), *accepted = json_array();
-    for (int i = 0; i < DRAFT_POSITIONS && after->drafted[i] > before->drafted[i]; i++) {
-        json_array_append_new(drafted, json_integer((json_int_t)(after->drafted[i] - before->drafted[i])));
-        json_array_append_new(accepted, json_integer((json_int_t)(after->accepted[i] - before->accepted[i])));
+    for (int i = 0; i < DRAFT_POSITIONS && counts->drafted[i] > 0; i++) {
+        json_array_append_new(drafted, json_integer((json_int_t)counts->drafted[i]));
+        json_array_append_new(accepted, json_integer((json_int_t)counts->accepted[i]));
     }
     return json_pack("{s:o,s:o}", "drafted", drafted, "accepted", accepted);
 }

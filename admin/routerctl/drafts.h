@@ -12,7 +12,8 @@ typedef struct {
 
 /* From /metrics, under Ballast's or vLLM's names. All zero for a server that has none. */
 draft_counts drafts_read(const client *c);
-json_t *drafts_between(const draft_counts *before, const draft_counts *after); /* null if nothing was drafted. */
+void drafts_accumulate(draft_counts *sum, const draft_counts *more, int sign);
+json_t *drafts_describe(const draft_counts *counts); /* null if nothing was drafted. */
 
 /* Adds to a table of two columns, unless nothing was drafted. */
 void drafts_add_rows(table *t, const char *title, const json_t *counts);

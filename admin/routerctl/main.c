@@ -5,7 +5,8 @@
 
 #include <string.h>
 
-static const command *const commands[] = {&status_command, &workers_command, &chat_command, &bench_command};
+static const command *const commands[] = {&status_command, &workers_command, &chat_command, &bench_command,
+                                          &replay_command};
 
 typedef struct {
     const char *url, *api_key;

@@ -92,8 +92,12 @@ void table_print(table *t) {
             printf("%*s", padding - before + 2, "");
         else
             putchar('\n');
-        free(t->cells.at[i]);
     }
     free(widths);
+    table_free(t);
+}
+
+void table_free(table *t) {
+    for (size_t i = 0; i < t->cells.n; i++) free(t->cells.at[i]);
     free(t->cells.at);
 }

@@ -24,3 +24,4 @@ typedef struct {
 void table_add(table *t, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void table_add_titles(table *t, const char *titles); /* Separated by |. */
 void table_print(table *t);                          /* And frees its cells. */
+void table_free(table *t);

@@ -1,176 +1,186 @@
-/* The figures of a run, as JSON, and the tables that show that JSON. A figure that was not measured is null. */
-#include "admin/routerctl/bench/bench.h"
-#include "admin/routerctl/drafts.h"
+#include "admin/routerctl/bench/report.h"
+
+#include "admin/routerctl/bench/summary.h"
 #include "common/util.h"
 
-#include <math.h>
-
-/* NAN leaves the request out. */
-static double ttft_ms(const completion_stats *s) { return (double)(s->first_ns - s->start_ns) / 1e6; }
-
-static double tpot_ms(const completion_stats *s) {
-    return s->n_output > 1 && s->last_ns > s->first_ns
-               ? (double)(s->last_ns - s->first_ns) / 1e6 / (double)(s->n_output - 1)
-               : NAN;
+static const json_t *server_of(const json_t *report, int server) {
+    return server == 0 ? report : server == 1 ? json_object_get(report, "against") : NULL;
 }
 
-static double e2e_ms(const completion_stats *s) { return (double)(s->end_ns - s->start_ns) / 1e6; }
-
-static const struct {
-    const char *key, *title;
-    double (*of)(const completion_stats *s);
-} latencies[] = {
-    {"ttft_ms", "first token", ttft_ms},
-    {"tpot_ms", "per output token", tpot_ms},
-    {"e2e_ms", "end to end", e2e_ms},
-};
-
-static json_t *figure(double value) { return isfinite(value) ? json_real(round(value * 1e3) / 1e3) : json_null(); }
-
-static int by_value(const void *a, const void *b) {
-    double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
+const json_t *report_run(const json_t *report, int server, size_t level) {
+    return json_array_get(json_object_get(server_of(report, server), "runs"), level);
 }
 
-static double quantile(const double *sorted, size_t n, double q) {
-    if (!n) return NAN;
-    double place = q * (double)(n - 1);
-    size_t below = (size_t)place;
-    return sorted[below] + (sorted[MIN(below + 1, n - 1)] - sorted[below]) * (place - (double)below);
+static const char *text(const json_t *object, const char *key) {
+    return json_string_value(json_object_get(object, key));
 }
 
-static json_t *spread(const bench_run *run, double (*of)(const completion_stats *s)) {
-    double *values = mem_zalloc(run->succeeded.n + 1, sizeof *values);
-    size_t n = 0;
-    for (size_t i = 0; i < run->succeeded.n; i++) {
-        values[n] = of(&run->succeeded.at[i]);
-        n += !isnan(values[n]);
-    }
-    qsort(values, n, sizeof *values, by_value);
-    json_t *result = json_pack("{s:o,s:o,s:o}", "median", figure(quantile(values, n, 0.5)), "p99",
-                               figure(quantile(values, n, 0.99)), "worst", figure(quantile(values, n, 1)));
-    free(values);
-    return result;
+static double number(const json_t *object, const char *key) { return json_number_value(json_object_get(object, key)); }
+
+static bool has(const json_t *object, const char *key) {
+    return json_object_get(object, key) && !json_is_null(json_object_get(object, key));
 }
 
-static int by_first_token(const void *a, const void *b) {
-    uint64_t x = ((const completion_stats *)a)->first_ns, y = ((const completion_stats *)b)->first_ns;
-    return (x > y) - (x < y);
-}
-
-/* The tokens after each request's first, over the time in which at least one request was between its first and last. */
-static double decode_rate(bench_run *run) {
-    if (!run->succeeded.n) return NAN;
-    qsort(run->succeeded.at, run->succeeded.n, sizeof *run->succeeded.at, by_first_token);
-    uint64_t busy_ns = 0, covered_ns = 0;
-    int64_t n_tokens = 0;
-    for (size_t i = 0; i < run->succeeded.n; i++) {
-        const completion_stats *s = &run->succeeded.at[i];
-        if (isnan(tpot_ms(s))) continue;
-        n_tokens += s->n_output - 1;
-        if (s->last_ns > covered_ns) busy_ns += s->last_ns - MAX(s->first_ns, covered_ns);
-        covered_ns = MAX(covered_ns, s->last_ns);
-    }
-    return busy_ns ? (double)n_tokens * 1e9 / (double)busy_ns : NAN;
-}
-
-json_t *bench_summarize(bench_run *run) {
-    json_int_t n_prompt = 0, n_cached = 0, n_output = 0;
-    bool knows_cached = false;
-    for (size_t i = 0; i < run->succeeded.n; i++) {
-        const completion_stats *s = &run->succeeded.at[i];
-        n_prompt += s->n_prompt;
-        n_cached += MAX(s->n_cached, 0);
-        n_output += s->n_output;
-        knows_cached |= s->n_cached >= 0;
-    }
-    char *cause = terminal_escape(run->first_cause.text); /* It may have been cut inside a character. */
-    double seconds = (double)run->elapsed_ns / 1e9;
-    json_t *result =
-        json_pack("{s:i,s:i,s:i,s:o?,s:o,s:I,s:o?,s:I}", "concurrency", run->concurrency, "requests", run->n_requests,
-                  "failed", run->n_failed, "first_failure", run->n_failed ? json_string(cause) : NULL, "seconds",
-                  figure(seconds), "prompt_tokens", n_prompt, "cached_tokens",
-                  knows_cached ? json_integer(n_cached) : NULL, "output_tokens", n_output);
-    free(cause);
-    /* Failed requests lighten the load on the rest, so a run with any has no rate. */
-    json_object_set_new(result, "output_tokens_per_second", figure(run->n_failed ? NAN : (double)n_output / seconds));
-    json_object_set_new(result, "decode_tokens_per_second", figure(run->n_failed ? NAN : decode_rate(run)));
-    for (size_t i = 0; i < COUNT_OF(latencies); i++)
-        json_object_set_new(result, latencies[i].key, spread(run, latencies[i].of));
-    return result;
+load_name report_load_name(const json_t *run) {
+    load_name name;
+    if (has(run, "request_rate"))
+        snprintf(name.text, sizeof name.text, "%g/s", number(run, "request_rate"));
+    else
+        snprintf(name.text, sizeof name.text, "c%.0f", number(run, "concurrency"));
+    return name;
 }
 
 static void add_figure(table *t, const json_t *object, const char *key) {
-    const json_t *value = json_object_get(object, key);
-    if (json_is_integer(value))
-        table_add(t, "%lld", json_integer_value(value));
-    else if (json_is_real(value))
-        table_add(t, "%.2f", json_real_value(value));
+    if (has(object, key))
+        table_add(t, "%.*f", json_is_real(json_object_get(object, key)) ? 2 : 0, number(object, key));
     else
         table_add(t, "-");
 }
 
-static void print_throughput(const json_t *runs) {
-    static const char *const keys[] = {"concurrency",
-                                       "requests",
-                                       "failed",
-                                       "prompt_tokens",
-                                       "cached_tokens",
-                                       "output_tokens",
-                                       "output_tokens_per_second",
-                                       "decode_tokens_per_second"};
-    table t = {.align = "rrrrrrrr"};
-    table_add_titles(&t, "CONC|REQUESTS|FAILED|TOKENS IN|CACHED|TOKENS OUT|OUTPUT/S|DECODE/S");
-    for (size_t i = 0; i < json_array_size(runs); i++)
-        for (size_t k = 0; k < COUNT_OF(keys); k++) add_figure(&t, json_array_get(runs, i), keys[k]);
-    table_print(&t);
-}
-
-static void print_latency(const json_t *runs) {
-    table t = {.align = "rlrrr"};
-    table_add_titles(&t, "CONC|LATENCY, MS|MEDIAN|P99|WORST");
-    for (size_t i = 0; i < json_array_size(runs); i++)
-        for (size_t k = 0; k < COUNT_OF(latencies); k++) {
-            const json_t *run = json_array_get(runs, i), *figures = json_object_get(run, latencies[k].key);
-            add_figure(&t, run, "concurrency");
-            table_add(&t, "%s", latencies[k].title);
-            add_figure(&t, figures, "median");
-            add_figure(&t, figures, "p99");
-            add_figure(&t, figures, "worst");
-        }
-    table_print(&t);
-}
-
-static void print_drafts(const json_t *runs) {
-    table t = {.align = "ll"};
-    for (size_t i = 0; i < json_array_size(runs); i++) {
-        const json_t *run = json_array_get(runs, i);
-        char title[48];
-        snprintf(title, sizeof title, "Drafts at %lld", json_integer_value(json_object_get(run, "concurrency")));
-        drafts_add_rows(&t, title, json_object_get(run, "speculation"));
-    }
-    if (!t.cells.n) return;
-    putchar('\n');
-    table_print(&t);
-}
-
-void bench_print(const json_t *report) {
-    const char *model, *url, *protocol;
-    const json_t *input_len, *runs;
-    int output_len, seed;
-    CHECK(!json_unpack((json_t *)report, "{s:s,s:s,s:s,s:o,s:i,s:i,s:o}", "model", &model, "url", &url, "protocol",
-                       &protocol, "input_len", &input_len, "output_len", &output_len, "seed", &seed, "runs", &runs));
-    buf title = {0};
-    buf_printf(&title, "%s at %s over %s\n", model, url, protocol);
-    if (json_is_null(input_len))
-        buf_puts(&title, "Chat prompts");
+static void add_percent(table *t, const json_t *object, const char *key) {
+    if (has(object, key))
+        table_add(t, "%.1f%%", 100 * number(object, key));
     else
-        buf_printf(&title, "%lld random tokens", json_integer_value(input_len));
-    buf_printf(&title, " in, %d tokens out, seed %d\n\n", output_len, seed);
-    terminal_print_prose(stdout, title.data, title.len, false);
-    buf_free(&title);
-    print_throughput(runs);
-    putchar('\n');
-    print_latency(runs);
-    print_drafts(runs);
+        table_add(t, "-");
+}
+
+static void add_escaped(buf *out, const char *opening, const char *outside_text) {
+    char *safe = terminal_escape(outside_text);
+    buf_printf(out, "%s%s", opening, safe);
+    free(safe);
+}
+
+static void describe_setup(const json_t *report, buf *out) {
+    const json_t *server;
+    for (int i = 0; (server = server_of(report, i)); i++) {
+        add_escaped(out, !has(report, "against") ? "" : i ? "B: " : "A: ", text(server, "model"));
+        add_escaped(out, " at ", text(server, "url"));
+        buf_printf(out, " over %s\n", text(server, "protocol"));
+    }
+    add_escaped(out, "Prompts: ", text(report, has(report, "prompts_file") ? "prompts_file" : "prompts"));
+    if (has(report, "input_len")) buf_printf(out, ", %.0f tokens in", number(report, "input_len"));
+    buf_printf(out, ", %.0f tokens out, prefix cache %s, seed %.0f", number(report, "output_len"),
+               text(report, "prefix_cache"), number(report, "seed"));
+    if (number(report, "repeats") > 1) buf_printf(out, ", %.0f repeats", number(report, "repeats"));
+    buf_putc(out, '\n');
+}
+
+static void add_rates(section *s, const char *name, const json_t *run) {
+    static const char *const counts[] = {"requests", "failed", "prompt_tokens", "cached_tokens", "output_tokens"};
+    table_add(&s->table, "%s", name);
+    for (size_t i = 0; i < COUNT_OF(counts); i++) add_figure(&s->table, run, counts[i]);
+    for (const measure *m = measures; m < measures + N_MEASURES; m++)
+        if (!m->is_time) add_figure(&s->table, run, m->key);
+    add_percent(&s->table, run, "spread");
+    if (has(run, "first_failure"))
+        buf_printf(&s->remarks, "%s has no rates, as requests failed: %s\n", name, text(run, "first_failure"));
+}
+
+static void add_latencies(section *s, const char *name, const json_t *run) {
+    static const char *const rows[][2] = {{"ttft_ms", "first token"},
+                                          {"tpot_ms", "per output token"},
+                                          {"pause_ms", "longest pause"},
+                                          {"e2e_ms", "end to end"}};
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        const json_t *figures = json_object_get(run, rows[i][0]);
+        table_add(&s->table, "%s", name);
+        table_add(&s->table, "%s", rows[i][1]);
+        add_figure(&s->table, figures, "median");
+        add_figure(&s->table, figures, "p99");
+        add_figure(&s->table, figures, "worst");
+    }
+}
+
+static void add_conditions(section *s, const char *name, const json_t *run) {
+    const json_t *clocks = json_object_get(run, "gpu_clock_mhz");
+    table_add(&s->table, "%s", name);
+    add_percent(&s->table, run, "lowest_headroom");
+    if (json_is_object(clocks))
+        table_add(&s->table, "%.0f to %.0f", number(clocks, "lowest"), number(clocks, "highest"));
+    else
+        table_add(&s->table, "unknown");
+    table_add(&s->table, "%.16s", has(run, "output_hash") ? text(run, "output_hash") : "-");
+
+    table drafts = {.align = "ll"};
+    drafts_add_rows(&drafts, name, json_object_get(run, "speculation"));
+    if (drafts.cells.n)
+        buf_printf(&s->remarks, "Drafts at %s: %s; by position, %s\n", name, drafts.cells.at[1], drafts.cells.at[3]);
+    table_free(&drafts);
+}
+
+static void add_ratio(table *t, const char *name, const measure *m, const json_t *ratio) {
+    table_add(t, "%s", name);
+    table_add(t, "%s", m->title);
+    if (json_is_object(ratio)) {
+        table_add(t, "%.2fx", number(ratio, "ratio"));
+        table_add(t, "%.2f to %.2f", number(ratio, "low"), number(ratio, "high"));
+    } else {
+        table_add(t, "withheld");
+        table_add(t, "-");
+    }
+}
+
+static void add_comparison(section *s, const json_t *comparison) {
+    load_name name = report_load_name(comparison);
+    const json_t *ratios = json_object_get(comparison, "ratios"), *remark;
+    const measure *chief = summary_main_measure(comparison);
+    add_ratio(&s->table, name.text, chief, json_object_get(ratios, chief->key));
+    for (const measure *m = measures; m < measures + N_MEASURES; m++) {
+        if (m == chief || !json_is_object(ratios)) continue;
+        if (has(ratios, m->key))
+            add_ratio(&s->table, name.text, m, json_object_get(ratios, m->key));
+        else
+            buf_printf(&s->remarks, "%s: no ratio for %s, which was unsteady or not measured\n", name.text, m->title);
+    }
+    size_t i;
+    json_array_foreach(json_object_get(comparison, "withheld"), i, remark)
+        buf_printf(&s->remarks, "%s: withheld, because %s\n", name.text, text(remark, "message"));
+    json_array_foreach(json_object_get(comparison, "notes"), i, remark)
+        buf_printf(&s->remarks, "%s: %s\n", name.text, text(remark, "message"));
+    buf_printf(&s->remarks, "%s: A and B wrote the same text in %.0f of %.0f requests\n", name.text,
+               number(comparison, "same_outputs"), number(comparison, "pairs"));
+}
+
+static section new_section(const char *title, const char *align, const char *columns) {
+    section s = {.title = title, .table.align = align};
+    table_add_titles(&s.table, columns);
+    return s;
+}
+
+void report_sections(const json_t *report, section s[N_SECTIONS]) {
+    bool is_paired = has(report, "against");
+    s[SECTION_SETUP] = new_section("Setup", "l", "");
+    s[SECTION_RATES] =
+        new_section("Tokens and rates", "lrrrrrrrrr",
+                    "LOAD|REQUESTS|FAILED|TOKENS IN|CACHED|TOKENS OUT|OUTPUT/S|PREFILL/S|DECODE/S|SPREAD");
+    s[SECTION_LATENCY] = new_section("Latency", "llrrr", "LOAD|LATENCY, MS|MEDIAN|P99|WORST");
+    s[SECTION_CONDITIONS] = new_section("Conditions", "lrrr", "LOAD|LOWEST HEADROOM|GPU CLOCK, MHZ|OUTPUT HASH");
+    s[SECTION_RATIOS] =
+        new_section("A against B", "llrr", is_paired ? "LOAD|MEASURE|A'S SPEED OVER B'S|95% INTERVAL" : "");
+    describe_setup(report, &s[SECTION_SETUP].remarks);
+    for (size_t level = 0; report_run(report, 0, level); level++) {
+        const json_t *run;
+        for (int server = 0; (run = report_run(report, server, level)); server++) {
+            char name[48];
+            snprintf(name, sizeof name, "%s%s", report_load_name(run).text, !is_paired ? "" : server ? " B" : " A");
+            add_rates(&s[SECTION_RATES], name, run);
+            add_latencies(&s[SECTION_LATENCY], name, run);
+            add_conditions(&s[SECTION_CONDITIONS], name, run);
+        }
+        if (is_paired)
+            add_comparison(&s[SECTION_RATIOS], json_array_get(json_object_get(report, "comparisons"), level));
+    }
+    if (is_paired)
+        buf_printf(&s[SECTION_RATIOS].remarks, "The limit on spread was %g%%.\n", 100 * number(report, "max_spread"));
+}
+
+void report_print(const json_t *report) {
+    section sections[N_SECTIONS];
+    report_sections(report, sections);
+    for (section *s = sections; s < sections + N_SECTIONS; s++) {
+        if (s->table.cells.n) putchar('\n');
+        table_print(&s->table);
+        terminal_print_prose(stdout, s->remarks.data, s->remarks.len, false);
+        buf_free(&s->remarks);
+    }
 }

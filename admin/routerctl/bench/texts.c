@@ -1,5 +1,5 @@
-/* What `bench` asks. Every prompt starts differently, so a prefix cache saves only the template's own opening. */
-#include "admin/routerctl/bench/bench.h"
+#include "admin/routerctl/bench/texts.h"
+
 #include "common/util.h"
 
 /* Neighbours differ in kind, so that a short run still sees prose, code, reasoning and other languages. */
@@ -38,26 +38,39 @@ static const char *const chat_prompts[] = {
     "What should I ask before I accept a job at an early-stage company, and why?",
 };
 
-static json_t *chat_messages(workload *w, int index) {
-    json_t *text =
-        json_sprintf("%06u. %s", rng_below(&w->random, 1000000), chat_prompts[(size_t)index % COUNT_OF(chat_prompts)]);
-    return json_pack("[{s:s,s:o}]", "role", "user", "content", text);
-}
+static const char *const follow_ups[] = {
+    "Go through that again in more detail, step by step.",
+    "What is the most common mistake that people make here, and how do I avoid it?",
+    "Give me a different approach, and compare the two.",
+    "Now explain it to someone who has never met the subject.",
+    "Which part of your answer are you least sure of, and why?",
+    "Add a worked example.",
+    "Sum up our conversation as a checklist.",
+};
 
-/* A vocabulary starts with control tokens and lone bytes, which the lowest quarter of the range leaves out. */
-static json_t *random_ids(workload *w) {
-    uint32_t lowest = (uint32_t)w->vocab_size / 4, n_ids = (uint32_t)w->vocab_size - lowest;
-    json_t *ids = json_array();
-    for (int i = 0; i < w->input_len; i++)
-        json_array_append_new(ids, json_integer(lowest + rng_below(&w->random, n_ids)));
-    return ids;
-}
+const char *texts_question(int index) { return chat_prompts[(size_t)index % COUNT_OF(chat_prompts)]; }
 
-json_t *workload_request(workload *w, int index) {
-    json_t *request = json_copy(w->shared);
-    if (w->input_len)
-        json_object_set_new(request, "prompt", random_ids(w));
-    else
-        json_object_set_new(request, "messages", chat_messages(w, index));
-    return request;
+const char *texts_follow_up(int index) { return follow_ups[(size_t)index % COUNT_OF(follow_ups)]; }
+
+enum { N_CHOICES = 12, SENTENCE_TOKENS = 13 };
+
+/* A sentence takes one phrase from each row. The words are common, so most tokenizers make one token of each. */
+static const char *const phrases[][N_CHOICES] = {
+    {"On Monday,", "Last year,", "In March,", "After lunch,", "At night,", "Before dawn,", "This week,", "In winter,",
+     "By noon,", "That day,", "Once again,", "Years ago,"},
+    {"the doctor", "a student", "our team", "the owner", "a farmer", "the council", "my brother", "the driver",
+     "a visitor", "the teacher", "her friend", "the crew"},
+    {"found", "sold", "checked", "moved", "painted", "counted", "ordered", "lost", "opened", "described", "built",
+     "cleaned"},
+    {"a red box", "the old boat", "two small tables", "the main gate", "a heavy door", "the new machine",
+     "some empty bottles", "a long fence", "the last train", "three glass cases", "a paper map", "the water tank"},
+    {"near the river.", "behind the school.", "in the city.", "at the market.", "under the bridge.", "on the hill.",
+     "outside the bank.", "by the road.", "inside the station.", "across the field.", "beside the lake.",
+     "along the coast."},
+};
+
+void texts_add_prose(buf *out, int n_tokens, uint64_t *random) {
+    for (int n = 0; n < n_tokens; n += SENTENCE_TOKENS)
+        for (size_t part = 0; part < COUNT_OF(phrases); part++)
+            buf_printf(out, "%s%s", n || part ? " " : "", phrases[part][rng_below(random, N_CHOICES)]);
 }

@@ -1,0 +1,15 @@
+/* Two servers under one load, as an element of the report's `comparisons`: ratios, or the reasons that there are none.
+ */
+#pragma once
+
+#include "admin/routerctl/bench/trial.h"
+
+typedef struct {
+    const trial *trials[2]; /* n_repeats for each server. Trials with one index had the same requests. */
+    const json_t *runs[2];  /* Their summaries. */
+    int n_repeats;
+    cache_mode cache;
+    double max_spread; /* As a fraction. */
+} pairing;
+
+json_t *comparison_of(const pairing *p);

@@ -1,0 +1,110 @@
+#include "admin/routerctl/files.h"
+
+#include "common/file.h"
+#include "common/util.h"
+
+#include <errno.h>
+#include <libgen.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { MAX_ROWS = 1000000 };
+
+static json_t *body_of(json_t *whole) {
+    json_t *inner = json_object_get(whole, "request");
+    if (!inner) inner = json_object_get(whole, "body"); /* As in OpenAI's batch files. */
+    return json_is_object(inner) ? inner : whole;
+}
+
+/* Servers read null as absent, and tables exported as JSON are full of them. */
+static void drop_nulls(json_t *body) {
+    const char *key;
+    json_t *value;
+    void *next;
+    json_object_foreach_safe(body, next, key, value) {
+        if (json_is_null(value)) json_object_del(body, key);
+    }
+}
+
+static bool check_body(const json_t *body, errmsg *err) {
+    const json_t *messages = json_object_get(body, "messages"), *prompt = json_object_get(body, "prompt");
+    if (!messages == !prompt) return err_set(err, "a request needs either \"messages\" or \"prompt\"");
+    if (messages && !json_is_object(json_array_get(messages, 0)))
+        return err_set(err, "\"messages\" must be a list such as [{\"role\": \"user\", \"content\": \"Hello\"}]");
+    if (prompt && !json_is_string(prompt) && !json_array_size(prompt))
+        return err_set(err, "\"prompt\" must be text or a list of token ids");
+    return true;
+}
+
+static bool is_header(const request_file *file, json_t *whole) {
+    return !file->header && !file->rows.n && json_object_get(whole, "version") && body_of(whole) == whole &&
+           !json_object_get(whole, "messages") && !json_object_get(whole, "prompt");
+}
+
+static bool read_line(request_file *file, const char *text, size_t n, int line, errmsg *err) {
+    json_error_t why;
+    json_t *whole = json_loadb(text, n, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL | JSON_DECODE_ANY, &why);
+    if (!whole && json_error_code(&why) == json_error_invalid_utf8)
+        return err_set(err, "column %d is not UTF-8; save the file as UTF-8", why.column);
+    if (!whole) return err_set(err, "column %d: %s; each line must be one whole JSON object", why.column, why.text);
+    if (is_header(file, whole)) {
+        file->header = whole;
+        return json_number_value(json_object_get(whole, "version")) == REQUEST_FILE_VERSION ||
+               err_set(err, "this routerctl reads only files of \"version\": %d", REQUEST_FILE_VERSION);
+    }
+    vec_push(&file->rows, (request_row){line, whole, body_of(whole)});
+    if (!json_is_object(whole)) return err_set(err, "each line must be one JSON object, such as {\"prompt\": \"Hi\"}");
+    if (file->rows.n > MAX_ROWS) return err_set(err, "a file may hold up to %d requests", MAX_ROWS);
+    drop_nulls(body_of(whole));
+    return check_body(body_of(whole), err);
+}
+
+static bool read_lines(request_file *file, const buf *text, const char *path, errmsg *err) {
+    if (memchr(text->data, '\0', text->len))
+        return err_set(err, "%s is not UTF-8 text; if it is UTF-16 or compressed, save it as plain UTF-8", path);
+    int line = 1;
+    for (const char *at = text->data; *at; line++) {
+        if (!strncmp(at, "\uFEFF", 3)) at += 3; /* On any line, since files get joined. */
+        size_t n = strcspn(at, "\r\n");
+        if (strspn(at, " \t") < n && !read_line(file, at, n, line, err)) return err_prefix(err, "%s:%d", path, line);
+        at += n;
+        at += *at == '\r';
+        at += *at == '\n';
+    }
+    return file->rows.n || err_set(err, "%s holds no request", path);
+}
+
+bool request_file_read(const char *path, request_file *file, errmsg *err) {
+    buf text = {0};
+    bool ok = file_read(path, GIB, &text, err) && read_lines(file, &text, path, err);
+    buf_free(&text);
+    return ok;
+}
+
+void request_file_free(request_file *file) {
+    for (size_t i = 0; i < file->rows.n; i++) json_decref(file->rows.at[i].whole);
+    free(file->rows.at);
+    json_decref(file->header);
+}
+
+static bool cannot_write(const char *path, int code, errmsg *err) {
+    return err_set(err, "cannot write %s: %s", path, strerror(code));
+}
+
+bool output_file_check(const char *path, errmsg *err) {
+    struct stat info;
+    bool exists = !stat(path, &info);
+    if (exists && S_ISDIR(info.st_mode)) return cannot_write(path, EISDIR, err);
+    char *copy = mem_strdup(path);
+    bool ok = !access(exists || !*path ? path : dirname(copy), W_OK) || cannot_write(path, errno, err);
+    free(copy);
+    return ok;
+}
+
+bool output_file_write(const char *path, const buf *text, errmsg *err) {
+    FILE *file = fopen(path, "we");
+    if (!file) return cannot_write(path, errno, err);
+    bool written = fwrite(text->data, 1, text->len, file) == text->len;
+    return (!fclose(file) && written) || cannot_write(path, errno, err);
+}
