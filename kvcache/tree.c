@@ -25,6 +25,7 @@ struct node {
     uint32_t start, end;
     uint32_t *tokens;
     kv_page *pages;
+    uint64_t *keys;     /* Of the blocks whose last token it covers. */
     kv_page *state;     /* The snapshot at `end`, or NULL. */
     uint64_t keep_till; /* The lowest is evicted first. */
     size_t heap_index;  /* 0 if it has nothing to evict. */
@@ -32,12 +33,14 @@ struct node {
 
 struct kv_tree {
     kv_pool *pool;
-    uint32_t page_tokens, state_pages;
+    uint32_t page_tokens, state_pages, key_shift;
     node root;
     struct node_list *buckets; /* Children by (parent, partition, first token). */
     size_t n_buckets;
     VEC(node *) heap; /* From index 1: the leaves, and the nodes with a snapshot. */
     uint64_t now;     /* Time, counted in pages cached and look-ups. */
+    prefix_keys news;
+    bool news_overflowed;
 };
 
 uint32_t kv_common_length(const uint32_t *a, const uint32_t *b, uint32_t n) {
@@ -52,6 +55,43 @@ static uint32_t first_page(const kv_tree *tree, const node *n) { return n->start
 
 static uint32_t page_count(const kv_tree *tree, const node *n) {
     return DIV_UP(n->end, tree->page_tokens) - first_page(tree, n);
+}
+
+/* ---- Keys ---- */
+
+static uint32_t first_key(const kv_tree *tree, const node *n) {
+    return (n->start + tree->key_shift) / PREFIX_KEY_TOKENS;
+}
+
+static uint32_t key_count(const kv_tree *tree, const node *n) {
+    return (n->end + tree->key_shift) / PREFIX_KEY_TOKENS - first_key(tree, n);
+}
+
+static void announce(kv_tree *tree, const node *n, bool has_gone) {
+    uint64_t most_keys = (uint64_t)kv_pool_counts(tree->pool)->n_pages * tree->page_tokens / PREFIX_KEY_TOKENS;
+    tree->news_overflowed |= tree->news.n > 2 * most_keys;
+    for (uint32_t i = 0; !tree->news_overflowed && i < key_count(tree, n); i++)
+        vec_push(&tree->news, n->keys[i] - has_gone);
+}
+
+void kv_tree_list_keys(const kv_tree *tree, prefix_keys *keys) {
+    keys->n = 0;
+    for (size_t b = 0; b < tree->n_buckets; b++) {
+        const node *n;
+        LIST_FOREACH(n, &tree->buckets[b], chain)
+            for (uint32_t i = 0; i < key_count(tree, n); i++) vec_push(keys, n->keys[i]);
+    }
+}
+
+bool kv_tree_take_news(kv_tree *tree, prefix_keys *news) {
+    bool is_whole = tree->news_overflowed;
+    if (is_whole) kv_tree_list_keys(tree, &tree->news);
+    prefix_keys spare = *news;
+    *news = tree->news;
+    tree->news = spare;
+    tree->news.n = 0;
+    tree->news_overflowed = false;
+    return is_whole;
 }
 
 /* ---- The order of eviction ---- */
@@ -127,8 +167,9 @@ static void detach(node *n) {
     LIST_REMOVE(n, chain);
 }
 
-/* Gives n copies of its tokens and page ids, and references to the pages. Both arrays begin where n does. */
-static void fill(kv_tree *tree, node *n, const uint32_t *tokens, const kv_page *pages) {
+/* Gives n copies of its tokens, keys and page ids, and references to the pages. The arrays begin where n does. */
+static void fill(kv_tree *tree, node *n, const uint32_t *tokens, const uint64_t *keys, const kv_page *pages) {
+    n->keys = mem_copy(keys, key_count(tree, n) * sizeof *keys);
     n->tokens = mem_copy(tokens, (n->end - n->start) * sizeof *tokens);
     n->pages = mem_copy(pages, page_count(tree, n) * sizeof *pages);
     kv_pool_cache(tree->pool, page_count(tree, n), pages);
@@ -137,14 +178,15 @@ static void fill(kv_tree *tree, node *n, const uint32_t *tokens, const kv_page *
 static void empty(kv_tree *tree, const node *n) {
     kv_pool_uncache(tree->pool, page_count(tree, n), n->pages);
     free(n->tokens);
+    free(n->keys);
     free(n->pages);
 }
 
 static node *add_child(kv_tree *tree, node *parent, kv_partition partition, uint32_t end, const uint32_t *tokens,
-                       const kv_page *pages) {
+                       const uint64_t *keys, const kv_page *pages) {
     node *n = mem_zalloc(1, sizeof *n);
     *n = (node){.partition = partition, .start = parent->end, .end = end};
-    fill(tree, n, tokens, pages);
+    fill(tree, n, tokens, keys, pages);
     attach(tree, n, parent);
     return n;
 }
@@ -153,9 +195,10 @@ static node *add_child(kv_tree *tree, node *parent, kv_partition partition, uint
 static node *split(kv_tree *tree, node *n, uint32_t position) {
     node old = *n;
     detach(n);
-    node *head = add_child(tree, old.parent, old.partition, position, old.tokens, old.pages);
+    node *head = add_child(tree, old.parent, old.partition, position, old.tokens, old.keys, old.pages);
     n->start = position;
-    fill(tree, n, old.tokens + (position - old.start), old.pages + (first_page(tree, n) - first_page(tree, &old)));
+    fill(tree, n, old.tokens + (position - old.start), old.keys + key_count(tree, head),
+         old.pages + (first_page(tree, n) - first_page(tree, &old)));
     attach(tree, n, head);
     empty(tree, &old);
     return head;
@@ -173,6 +216,7 @@ static void drop_leaf(kv_tree *tree, node *n) {
     heap_remove(tree, n);
     detach(n);
     heap_update(tree, n->parent);
+    announce(tree, n, true);
     empty(tree, n);
     free(n);
 }
@@ -197,9 +241,9 @@ static node *descend(kv_tree *tree, kv_prefix prefix, uint32_t *n_matched) {
 
 /* ---- The tree ---- */
 
-kv_tree *kv_tree_new(kv_pool *pool, uint32_t page_tokens, uint32_t state_pages) {
+kv_tree *kv_tree_new(kv_pool *pool, uint32_t page_tokens, uint32_t state_pages, uint32_t key_shift) {
     kv_tree *tree = mem_zalloc(1, sizeof *tree);
-    *tree = (kv_tree){.pool = pool, .page_tokens = page_tokens, .state_pages = state_pages};
+    *tree = (kv_tree){.pool = pool, .page_tokens = page_tokens, .state_pages = state_pages, .key_shift = key_shift};
     tree->n_buckets = kv_pool_counts(pool)->n_pages;
     tree->buckets = mem_zalloc(tree->n_buckets, sizeof *tree->buckets);
     vec_push(&tree->heap, NULL);
@@ -211,6 +255,7 @@ void kv_tree_free(kv_tree *tree) {
     kv_tree_clear(tree);
     free(tree->buckets);
     free(tree->heap.at);
+    free(tree->news.at);
     free(tree);
 }
 
@@ -236,7 +281,9 @@ void kv_tree_insert(kv_tree *tree, kv_prefix prefix, const kv_page *pages, const
     if (n_matched < n->end) n = split(tree, n, n_matched);
     if (n_matched < prefix.n_tokens) {
         n = add_child(tree, n, prefix.partition, prefix.n_tokens, prefix.tokens + n_matched,
+                      prefix.keys + (n_matched + tree->key_shift) / PREFIX_KEY_TOKENS,
                       pages + n_matched / tree->page_tokens);
+        announce(tree, n, false);
         tree->now += page_count(tree, n);
     }
     if (state && !n->state) {

@@ -6,7 +6,8 @@ add_library(router STATIC
   api/origins.c api/prompt.c api/routes.c api/status.c
   api/logprobs.c api/reply.c
   api/dialect/completions.c
-  fleet/jobs.c fleet/served_model.c fleet/wire.c fleet/workers.c
+  fleet/catalog.c fleet/fair_queue.c fleet/jobs.c fleet/key_set.c fleet/models.c fleet/orders.c fleet/placement.c
+  fleet/served_model.c fleet/wire.c fleet/workers.c
   output/call_parser.c output/markup.c output/tool_set.c
   output/decoder.c output/stop_string.c output/utf8_stream.c)
 target_link_libraries(router

@@ -20,6 +20,7 @@ const router_config router_defaults = {
     .max_connections = 16384,
     .max_queued_requests = 16384,
     .max_queued_bytes = GIB,
+    .max_queue_seconds = 6 * 3600, /* A small CPU needs hours for a benchmark's thousand requests. */
     .worker_wait_seconds = 120,
     .heartbeat_seconds = 15,
     .send_timeout_seconds = 60,
@@ -48,9 +49,10 @@ const option router_options[] = {
     {"ssl-keyfile", OPTION_TEXT, FIELD(ssl_keyfile), "FILE", "Its private key, unless that is in the same file.", 0, 0},
     {"max-body-bytes", OPTION_BYTES, FIELD(max_body_bytes), "SIZE", "Largest request body.", 0, 0},
     {"max-connections", OPTION_INT, FIELD(max_connections), "N", "Most client connections.", 1, MANY},
-    {"max-queued-requests", OPTION_INT, FIELD(max_queued_requests), "N", "Most requests waiting in the router.", 1,
-     MANY},
+    {"max-queued-requests", OPTION_INT, FIELD(max_queued_requests), "N", "Most requests waiting for one model and key.",
+     1, MANY},
     {"max-queued-bytes", OPTION_BYTES, FIELD(max_queued_bytes), "SIZE", "Memory for requests in the router.", 0, 0},
+    {"max-queue-seconds", OPTION_INT, FIELD(max_queue_seconds), "N", "How long a request may wait to start.", 1, MANY},
     {"worker-wait-seconds", OPTION_INT, FIELD(worker_wait_seconds), "N",
      "How long requests wait for a lost worker's successor.", 1, DAY_SECONDS},
     {"heartbeat-seconds", OPTION_INT, FIELD(heartbeat_seconds), "N", "Silence after which a stream gets a line feed.",
@@ -158,9 +160,10 @@ static bool start(router *r, errmsg *err) {
     const router_config *config = r->config;
     if (!config->link) return err_set(err, "the router needs a link address for its workers to dial");
     if (!make_loop(r)) return err_set(err, "cannot make an event loop");
+    fleet_config waits = {.worker_wait_ns = config->worker_wait_seconds * SECOND_NS,
+                          .max_queue_ns = config->max_queue_seconds * SECOND_NS};
     /* The port comes first: a second router that fails on it has not yet taken the first one's link. */
-    return listen_for_clients(r, err) &&
-           (r->wire = wire_new(r->base, config->link, config->worker_wait_seconds * SECOND_NS, err)) &&
+    return listen_for_clients(r, err) && (r->wire = wire_new(r->base, config->link, waits, err)) &&
            (r->api = api_new(r->base, config, r->http, wire_fleet(r->wire), err));
 }
 

@@ -17,6 +17,7 @@ typedef struct {
     int max_connections;
     int max_queued_requests;
     uint64_t max_queued_bytes;
+    int max_queue_seconds;
     int worker_wait_seconds; /* How long a request waits while there is no worker at all. */
     int heartbeat_seconds;
     int send_timeout_seconds;

@@ -68,6 +68,7 @@ void admission_stop(sched *s, sched_request *r) {
     kv_pool_unpromise(s->pool, pages_for(s, r->n_reserved) - (uint32_t)r->pages.n);
     release(s, &r->pages);
     release(s, &r->state);
+    r->n_cached = s->config.prefix_caching ? r->n_computed : 0;
     vec_push(&s->free_slots, r->slot);
     sched_request *follower;
     TAILQ_FOREACH(follower, &s->waiting, link)
@@ -163,6 +164,31 @@ static void start(sched *s, sched_request *r, kv_match match) {
     admission_move(s, r, SCHED_RUNNING);
 }
 
+/* The last token is always computed, for its logits. */
+static kv_match look_up(sched *s, sched_request *r) {
+    vec_reserve(&r->pages, pages_for(s, (uint32_t)r->tokens.n));
+    uint32_t n_wanted = r->scores ? 0 : (uint32_t)r->tokens.n - 1;
+    kv_match match = kv_tree_match(s->tree, prefix_of(s, r, n_wanted), r->pages.at);
+    r->n_cached = match.n_usable;
+    return match;
+}
+
+/* This also keeps its prefix from being the next that is evicted. */
+void admission_survey(sched *s, sched_request *r) { look_up(s, r); }
+
+sched_backlog sched_count_backlog(const sched *s) {
+    sched_backlog backlog = {.n_paused = s->stats.n_waiting};
+    const sched_request *r;
+    TAILQ_FOREACH(r, &s->running, link) backlog.prefill_rows += rows_left(r) - 1;
+    TAILQ_FOREACH(r, &s->waiting, link) {
+        uint32_t n_shared = r->leader ? r->n_shared : 0;
+        backlog.waiting_rows += r->tokens.n - MAX(r->n_cached, n_shared);
+        backlog.waiting_pages += pages_for(s, reserve_until(r, s->config.horizon) - n_shared) + s->config.state_pages;
+        backlog.n_paused--;
+    }
+    return backlog;
+}
+
 /* Stops once the next step is full: a request admitted later may find more of its prompt cached. */
 void admission_admit(sched *s) {
     if (TAILQ_EMPTY(&s->waiting)) return;
@@ -173,10 +199,7 @@ void admission_admit(sched *s) {
     for (r = TAILQ_FIRST(&s->waiting); r && s->free_slots.n && n_rows < s->config.max_rows; r = next) {
         next = TAILQ_NEXT(r, link);
         if (r->leader && r->leader->n_computed < r->n_shared) continue;
-        vec_reserve(&r->pages, pages_for(s, (uint32_t)r->tokens.n));
-        /* The last token is always computed, for its logits. */
-        uint32_t n_wanted = r->scores ? 0 : (uint32_t)r->tokens.n - 1;
-        kv_match match = kv_tree_match(s->tree, prefix_of(s, r, n_wanted), r->pages.at);
+        kv_match match = look_up(s, r);
         if (s->config.prefix_caching && !r->scores && find_leader(s, r, match.n_usable)) continue;
         if (!reserve(s, r, match)) break; /* Nobody overtakes it, so small requests cannot starve a large one. */
         start(s, r, match);

@@ -7,7 +7,7 @@ sched *sched_new(const sched_config *config) {
     sched *s = mem_zalloc(1, sizeof *s);
     s->config = *config;
     s->pool = kv_pool_new(config->n_pages);
-    s->tree = kv_tree_new(s->pool, config->page_tokens, config->state_pages);
+    s->tree = kv_tree_new(s->pool, config->page_tokens, config->state_pages, key_shift(s));
     TAILQ_INIT(&s->waiting);
     TAILQ_INIT(&s->running);
     TAILQ_INIT(&s->paused);
@@ -31,6 +31,9 @@ void sched_add(sched *s, sched_request *r) {
     r->arrival = s->n_arrivals++;
     for (uint32_t i = 0; i < r->n_marks; i++) r->marks[i] -= MIN(r->marks[i], key_shift(s));
     snapshots_mark(r, (uint32_t)r->tokens.n - 1); /* The same prompt again, or another choice of it. */
+    vec_reserve(&r->keys, 1);
+    extend_keys(r);
+    admission_survey(s, r);
     admission_move(s, r, SCHED_WAITING);
 }
 
@@ -44,7 +47,11 @@ static void leave(sched *s, sched_request *r, sched_phase next) {
     admission_move(s, r, next);
 }
 
-void sched_remove(sched *s, sched_request *r) { leave(s, r, SCHED_OUTSIDE); }
+void sched_remove(sched *s, sched_request *r) {
+    leave(s, r, SCHED_OUTSIDE);
+    free(r->keys.at);
+    r->keys = (prefix_keys){0};
+}
 
 void sched_pause(sched *s, sched_request *r, bool paused) {
     if (paused != (r->phase == SCHED_PAUSED)) leave(s, r, paused ? SCHED_PAUSED : SCHED_WAITING);
@@ -134,9 +141,11 @@ static void commit_item(sched *s, sched_item *item) {
         kv_tree_forget(s->tree, prefix_of(s, r, (uint32_t)r->tokens.n - key_shift(s)));
         admission_stop(s, r);
         admission_move(s, r, SCHED_OUTSIDE);
+        sched_remove(s, r);
         return;
     }
     admission_drop_sources(s, r);
+    extend_keys(r);
     r->n_lagging = n_taken - item->samples;
     r->log_row = item->log_out;
     r->n_computed += item->n_rows - item->n_drafts + r->n_lagging;
@@ -160,6 +169,9 @@ sched_stats sched_statistics(const sched *s) {
     stats.pages = *kv_pool_counts(s->pool);
     return stats;
 }
+
+bool sched_take_cache_news(sched *s, prefix_keys *news) { return kv_tree_take_news(s->tree, news); }
+void sched_list_cache(const sched *s, prefix_keys *keys) { kv_tree_list_keys(s->tree, keys); }
 
 static void count_holds(uint32_t *holds, const id_vec *pages) {
     for (size_t i = 0; i < pages->n; i++) holds[pages->at[i]]++;

@@ -55,7 +55,9 @@ typedef struct sched_request {
     /* The scheduler's. The caller may read them. */
     TAILQ_ENTRY(sched_request) link;
     uint64_t arrival;
-    const struct sched_request *leader; /* While waiting: a running request that is computing a prefix of this one, */
+    prefix_keys keys;
+    uint32_t n_cached;                  /* While waiting: what the cache had of it when last asked; */
+    const struct sched_request *leader; /* a running request that is computing a prefix of this one, */
     uint32_t n_shared;                  /* of this length. */
     sched_phase phase;
     /* While running: */
@@ -112,6 +114,13 @@ typedef struct {
     uint64_t n_without_snapshot; /* Tokens whose KV was cached, but which no snapshot let a request skip. */
 } sched_stats;
 
+/* The work that is ahead of a request that arrives now. */
+typedef struct {
+    uint64_t prefill_rows;                /* Of running requests. */
+    uint64_t waiting_rows, waiting_pages; /* An estimate, without the paused. */
+    uint32_t n_paused;
+} sched_backlog;
+
 sched *sched_new(const sched_config *config);
 void sched_free(sched *s); /* Remove the requests first. Accepts NULL. */
 
@@ -124,4 +133,7 @@ sched_batch *sched_plan(sched *s); /* NULL if no request can run. Valid until th
 void sched_commit(sched *s);
 
 sched_stats sched_statistics(const sched *s);
+sched_backlog sched_count_backlog(const sched *s);
+bool sched_take_cache_news(sched *s, prefix_keys *news); /* As kv_tree_take_news. */
+void sched_list_cache(const sched *s, prefix_keys *keys);
 void sched_check(const sched *s); /* Asserts that the requests, the cache and the pool agree on every page. */

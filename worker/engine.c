@@ -27,6 +27,10 @@ struct engine {
     Pb__Step step;
     Pb__Load load;
     submission_output *outputs;
+    prefix_keys cache_news;
+
+    Pb__Step listing;
+    prefix_keys listed;
 };
 
 /* ---- Start-up ---- */
@@ -108,6 +112,8 @@ void engine_free(engine *e) {
     model_texts_free(&e->card.texts);
     free(e->step.outputs);
     free(e->outputs);
+    free(e->cache_news.at);
+    free(e->listed.at);
     free(e);
 }
 
@@ -125,7 +131,21 @@ Pb__Load engine_load(const engine *e) {
     load.parks = stats.n_parks;
     load.computed_tokens = stats.n_rows;
     load.tokens_without_snapshot = stats.n_without_snapshot;
+    sched_backlog backlog = sched_count_backlog(e->sched);
+    load.prefill_tokens = backlog.prefill_rows;
+    load.waiting_tokens = backlog.waiting_rows;
+    load.waiting_pages = backlog.waiting_pages;
+    load.paused = backlog.n_paused;
     return load;
+}
+
+const Pb__Step *engine_cache_listing(engine *e) {
+    sched_list_cache(e->sched, &e->listed);
+    pb__step__init(&e->listing);
+    e->listing.cache_is_whole = true;
+    e->listing.cache_news = e->listed.at;
+    e->listing.n_cache_news = e->listed.n;
+    return &e->listing;
 }
 
 /* ---- Requests ---- */
@@ -213,6 +233,9 @@ static void report_all(engine *e, const op_result *results) {
         if (item->finish) end(e, s);
     }
     e->load = engine_load(e);
+    e->step.cache_is_whole = sched_take_cache_news(e->sched, &e->cache_news);
+    e->step.cache_news = e->cache_news.at;
+    e->step.n_cache_news = e->cache_news.n;
 }
 
 bool engine_step(engine *e, Pb__Step **step, errmsg *err) {

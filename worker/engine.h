@@ -15,6 +15,7 @@ void engine_free(engine *e); /* Accepts NULL. */
 
 const Pb__Card *engine_card(const engine *e);
 Pb__Load engine_load(const engine *e);
+const Pb__Step *engine_cache_listing(engine *e); /* To follow the card. Valid until the next call. */
 
 bool engine_submit(engine *e, const Pb__Submit *message, errmsg *err);   /* A refusal changes nothing. */
 void engine_control(engine *e, uint64_t id, Pb__Control__Action action); /* Ignores an id that has ended. */

@@ -217,8 +217,8 @@ static void take_output(fleet_job *job, const Pb__Output *output, uint64_t now_n
 
 static void take_failure(fleet_job *job, fleet_failure kind, const char *message) {
     call *c = ((choice *)job)->call;
-    if (kind == FLEET_UNAVAILABLE)
-        fail_call(c, 503, "no_worker", message);
+    if (kind != FLEET_BROKEN)
+        fail_call(c, 503, kind == FLEET_OVERLOADED ? "overloaded" : "no_worker", message);
     else
         fail_call(c, 500, "worker_error", message);
 }
@@ -250,8 +250,13 @@ static void add_choice(call *c, uint32_t index) {
     const generation_prompt *prompt = &c->g->prompts[index / c->g->n];
     choice *ch = &c->choices[index];
     ch->call = c;
-    ch->job =
-        (fleet_job){.submit = &prompt->submit, .choice = index % c->g->n, .model = c->model, .handlers = &handlers};
+    ch->job = (fleet_job){.submit = &prompt->submit,
+                          .keys = &prompt->keys,
+                          .choice = index % c->g->n,
+                          .model = c->model,
+                          .tenant = c->g->tenant,
+                          .priority = c->g->priority,
+                          .handlers = &handlers};
     ch->said = &c->reply.choices[index];
     fleet_add(c->api->fleet, &ch->job, c->arrived_ns);
 }

@@ -78,6 +78,7 @@ static bool read_choices(reading *r) {
     r->g->seed = (int64_t)(drawn >> 11); /* 53 bits, which JavaScript can send back. */
     int64_t n = 1, best_of = 1;
     if (!json_in_integer(r->body, "seed", INT64_MIN, INT64_MAX, &r->g->seed, r->e) ||
+        !json_in_integer(r->body, "priority", INT64_MIN, INT64_MAX, &r->g->priority, r->e) ||
         !json_in_integer(r->body, "n", 1, GENERATION_MAX_N, &n, r->e) ||
         !json_in_integer(r->body, "best_of", 1, GENERATION_MAX_N, &best_of, r->e))
         return false;
@@ -311,6 +312,7 @@ void generation_free(generation *g) {
     if (!g) return;
     for (size_t i = 0; i < g->n_prompts; i++) {
         free(g->prompts[i].encoded.ids.at);
+        free(g->prompts[i].keys.at);
         buf_free(&g->prompts[i].echo);
     }
     for (size_t i = 0; i < g->stops.n; i++) stop_string_free(&g->stops.at[i]);

@@ -1,6 +1,7 @@
 /* A request to generate, checked and tokenized: what to submit, how to decode it and how to word the reply. */
 #pragma once
 
+#include "common/prefix_keys.h"
 #include "router/api/api_error.h"
 #include "router/fleet/served_model.h"
 #include "router/output/decoder.h"
@@ -12,6 +13,7 @@ typedef struct dialect dialect;
 typedef struct {
     chat_prompt encoded;
     Pb__Submit submit;
+    prefix_keys keys; /* The caller's to fill. */
     decoder_rules rules;
     buf echo; /* Text to put before each choice, escaped for JSON. */
 } generation_prompt;
@@ -22,7 +24,8 @@ typedef struct {
     generation_prompt *prompts;
     uint32_t n_prompts;
     uint32_t n; /* Choices for each prompt. */
-    int64_t seed;
+    int64_t seed, priority;
+    uint32_t tenant; /* The caller's to set. */
     bool stream, include_usage, continuous_usage;
     bool return_token_ids, tokens_as_ids;
     bool scores_prompts;

@@ -30,9 +30,12 @@ struct intake {
     /* The lane's thread reads these, */
     body_reader *read;
     const dialect *dialect;
-    served_model *model;
-    const char *tenant;
+    catalog *models;
+    uint64_t dice;
+    const tenant *tenant;
     buf body;
+    /* finds this, */
+    served_model *model;
     /* and fills one of these. */
     generation *generation;
     buf reply;
@@ -40,7 +43,11 @@ struct intake {
 };
 
 static bool read_generation(intake *in, const json_t *body) {
-    return (in->generation = generation_parse(body, in->dialect, in->model, in->tenant, &in->error)) != NULL;
+    generation *g = in->generation = generation_parse(body, in->dialect, in->model, in->tenant->partition, &in->error);
+    if (!g) return false;
+    g->tenant = in->tenant->index;
+    for (uint32_t i = 0; i < g->n_prompts; i++) fleet_hash_prompt(&g->prompts[i].submit, &g->prompts[i].keys);
+    return true;
 }
 
 static bool read_tokenize(intake *in, const json_t *body) {
@@ -75,16 +82,18 @@ static void read_body(work_item *item) {
     json_t *body = json_in_parse(&in->body, &in->error);
     buf_free(&in->body);
     const json_t *name = NULL;
-    if (body && json_in_string(body, "model", &name, &in->error) &&
-        api_check_model_name(in->model, json_string_value(name), json_string_length(name), &in->error))
-        in->read(in, body);
+    if (body && json_in_string(body, "model", &name, &in->error))
+        in->model = api_find_model(in->models, json_string_value(name), json_string_length(name), in->dice, &in->error);
+    if (in->model) in->read(in, body);
     json_decref(body);
 }
 
-/* A request that is over a limit on its own passes when it is alone, so that a retry can always succeed. */
+/* A request that is over a limit on its own passes when it is alone, so that a retry can always succeed. The last
+ * eighth of the memory is for those with none ahead, so that one key's or model's queue shuts no other out. */
 static bool has_room(const api *a, size_t n_ahead, size_t n_choices, size_t n_bytes, api_error *e) {
+    uint64_t max_bytes = a->config->max_queued_bytes - (n_ahead ? a->config->max_queued_bytes / 8 : 0);
     if ((!n_ahead || n_ahead + n_choices <= (size_t)a->config->max_queued_requests) &&
-        (!a->held_bytes || a->held_bytes + n_bytes <= a->config->max_queued_bytes))
+        (!a->held_bytes || a->held_bytes + n_bytes <= max_bytes))
         return true;
     return api_error_set(e, 503, "overloaded", "The server's queue is full. Try again shortly.");
 }
@@ -92,8 +101,8 @@ static bool has_room(const api *a, size_t n_ahead, size_t n_choices, size_t n_by
 static void conclude(intake *in) {
     api *a = in->api;
     generation *g = in->generation;
-    if (in->error.status ||
-        (g && !has_room(a, fleet_count(a->fleet).queued, g->n_prompts * g->n, g->n_bytes, &in->error))) {
+    size_t n_ahead = g ? fleet_queued_by(a->fleet, in->model, g->tenant) : 0;
+    if (in->error.status || (g && !has_room(a, n_ahead, g->n_prompts * g->n, g->n_bytes, &in->error))) {
         api_refuse(a, in->request, &in->error);
     } else if (g) {
         call_start(a, in->request, g, served_model_retain(in->model), in->arrived_ns);
@@ -105,11 +114,10 @@ static void conclude(intake *in) {
 
 static void body_was_read(work_item *item) {
     intake *in = (intake *)item;
-    in->api->n_reading--;
     in->api->held_bytes -= in->n_bytes;
     if (!in->is_gone) conclude(in);
     generation_free(in->generation);
-    served_model_release(in->model);
+    catalog_release(in->models);
     buf_free(&in->body);
     buf_free(&in->reply);
     free(in);
@@ -123,10 +131,9 @@ static void client_left(void *context) {
 }
 
 static void accept_body(api *a, http_request *request, body_reader *read, const dialect *d) {
-    served_model *model;
+    catalog *models;
     api_error e;
-    if (!api_find_model(a, &model, &e) ||
-        !has_room(a, fleet_count(a->fleet).queued + a->n_reading, 1, request->body.len, &e)) {
+    if (!api_find_catalog(a, &models, &e) || !has_room(a, 0, 1, request->body.len, &e)) {
         api_refuse(a, request, &e);
         return;
     }
@@ -137,12 +144,12 @@ static void accept_body(api *a, http_request *request, body_reader *read, const 
     in->arrived_ns = clock_ns();
     in->read = read;
     in->dialect = d;
-    in->model = served_model_retain(model);
-    in->tenant = access_tenant(a->config->policy, request)->partition;
+    in->models = catalog_retain(models);
+    in->dice = rng_next(&a->id_state);
+    in->tenant = access_tenant(a->config->policy, request);
     in->body = request->body;
     request->body = (buf){0};
-    in->n_bytes = in->body.len;
-    a->n_reading++;
+    in->n_bytes = sizeof *in + in->body.len;
     a->held_bytes += in->n_bytes;
     http_watch(request, client_left, NULL, in);
     int lane = 0;

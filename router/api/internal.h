@@ -23,7 +23,6 @@ struct api {
     uint64_t drained_ns; /* When a drain was ordered, or 0. */
 
     work_queue *lanes[API_N_LANES]; /* By the size of the body, so that a large one delays no small one. */
-    size_t n_reading;               /* Requests in the lanes. */
     uint64_t held_bytes;            /* Bodies, prompts, and whole replies until they are sent. */
 
     LIST_HEAD(, call) calls;
@@ -35,8 +34,9 @@ typedef void api_route(api *a, http_request *request);
 
 void api_refuse(api *a, http_request *request, const api_error *e); /* Answers, counts and logs. */
 void api_respond_json(api *a, http_request *request, const http_header *headers, buf *body); /* Frees the body. */
-bool api_find_model(const api *a, served_model **model, api_error *e);
-bool api_check_model_name(const served_model *model, const char *name, size_t len, api_error *e);
+bool api_find_catalog(const api *a, catalog **models, api_error *e); /* Fails while it is empty. */
+/* On any thread. See catalog_find. */
+served_model *api_find_model(const catalog *models, const char *name, size_t len, uint64_t dice, api_error *e);
 
 bool intake_start(api *a, errmsg *err);
 api_route intake_chat, intake_completion, intake_tokenize, intake_detokenize;

@@ -125,7 +125,8 @@ static void write_speculation(page *p, const metrics *m) {
 
 void metrics_write(const metrics *m, const fleet *f, buf *out) {
     page p = {.out = out};
-    write_label(fleet_model(f) ? fleet_model(f)->card->name : "", &p.label);
+    const fleet_model *first = fleet_next_model(f, NULL);
+    write_label(first ? first->name : "", &p.label);
     fleet_totals totals = fleet_count(f);
     write_fleet(&p, &totals);
     write_requests(&p, m);

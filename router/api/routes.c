@@ -129,18 +129,27 @@ void api_respond_json(api *a, http_request *request, const http_header *headers,
     buf_free(body);
 }
 
-bool api_find_model(const api *a, served_model **model, api_error *e) {
-    *model = fleet_model(a->fleet);
-    return *model || api_error_set(e, 503, "model_loading", "No worker is ready yet. The model may still be loading.");
+bool api_find_catalog(const api *a, catalog **models, api_error *e) {
+    *models = fleet_catalog(a->fleet);
+    return (*models)->entries.n ||
+           api_error_set(e, 503, "model_loading", "No worker is ready yet. The model may still be loading.");
 }
 
-bool api_check_model_name(const served_model *model, const char *name, size_t len, api_error *e) {
-    const Pb__Card *card = model->card;
-    if (!len || (strlen(name) == len && (!strcmp(name, card->name) || !strcmp(name, card->root)))) return true;
-    api_error_set(e, 404, "model_not_found", "The model '%.200s' does not exist. This server has '%.200s'.", name,
-                  card->name);
+served_model *api_find_model(const catalog *models, const char *name, size_t len, uint64_t dice, api_error *e) {
+    served_model *model = catalog_find(models, name, len, dice);
+    if (model) return model;
+    buf names = {0};
+    for (size_t i = 0; i < models->entries.n; i++)
+        if (!catalog_repeats_name(models, i))
+            buf_printf(&names, "%s'%.200s'", i ? ", " : "", models->entries.at[i].model->card->name);
+    if (len)
+        api_error_set(e, 404, "model_not_found", "The model '%.200s' does not exist. This server has %s.", name,
+                      names.data);
+    else
+        api_error_field(e, "model", "is required, since this server has several: %s", names.data);
     snprintf(e->param, sizeof e->param, "model");
-    return false;
+    buf_free(&names);
+    return NULL;
 }
 
 api *api_new(struct event_base *base, const router_config *config, const http_server *http, fleet *f, errmsg *err) {

@@ -51,15 +51,19 @@ static void write_model(const served_model *model, buf *out) {
 
 /* Some clients poll this for readiness, so it does not succeed with an empty list. */
 void status_models(api *a, http_request *request) {
-    served_model *model;
+    catalog *models;
     api_error e;
-    if (!api_find_model(a, &model, &e)) {
+    if (!api_find_catalog(a, &models, &e)) {
         api_error_respond(&e, request);
         return;
     }
     buf body = {0};
     json_out_literal(&body, "{\"object\":\"list\",\"data\":[");
-    write_model(model, &body);
+    for (size_t i = 0; i < models->entries.n; i++) {
+        if (catalog_repeats_name(models, i)) continue;
+        if (i) buf_putc(&body, ',');
+        write_model(models->entries.at[i].model, &body);
+    }
     json_out_literal(&body, "]}");
     api_respond_json(a, request, NULL, &body);
 }
@@ -68,9 +72,10 @@ void status_model(api *a, http_request *request) {
     size_t len;
     char *name = evhttp_uridecode(request->path + strlen("/v1/models/"), 0, &len);
     CHECK(name);
-    served_model *model;
+    catalog *models;
+    const served_model *model;
     api_error e;
-    if (api_find_model(a, &model, &e) && api_check_model_name(model, name, len, &e)) {
+    if (api_find_catalog(a, &models, &e) && (model = api_find_model(models, name, len, 0, &e))) {
         buf body = {0};
         write_model(model, &body);
         api_respond_json(a, request, NULL, &body);
@@ -89,7 +94,8 @@ static void write_by_position(buf *out, const char *opening, const uint64_t *cou
 void status_summary(api *a, http_request *request) {
     fleet_totals t = fleet_count(a->fleet);
     const metrics *m = &a->metrics;
-    const served_model *model = fleet_model(a->fleet);
+    const catalog *models = fleet_catalog(a->fleet);
+    const served_model *model = models->entries.n ? models->entries.at[0].model : NULL;
     buf out = {0};
     buf_printf(&out,
                "{\"version\":\"" BALLAST_VERSION "\",\"state\":\"%s\",\"uptime_seconds\":%.1f,\"workers\":%" PRIu64,
@@ -120,19 +126,17 @@ void status_summary(api *a, http_request *request) {
 }
 
 static void write_worker(const fleet_worker *w, buf *out) {
-    static const char *const states[] = {
-        [FLEET_WORKER_LOADING] = "loading", [FLEET_WORKER_READY] = "ready", [FLEET_WORKER_REFUSED] = "refused"};
     const Pb__Card *card = w->model ? w->model->card : NULL;
     const Pb__Load *load = &w->load;
     write_string(out, "{\"id\":", w->id);
     write_string(out, ",\"host\":", w->host);
-    buf_printf(out, ",\"pid\":%u,\"state\":\"%s\"", w->pid, states[w->state]);
+    buf_printf(out, ",\"pid\":%u,\"state\":\"%s\"", w->pid, fleet_worker_state_name(w->state));
     write_string(out, ",\"device\":", w->device);
     write_string(out, ",\"model\":", card ? card->name : NULL);
     write_string(out, ",\"fingerprint\":", card ? card->fingerprint : NULL);
     buf_printf(out, ",\"running\":%u,\"waiting\":%u", load->running, load->waiting);
     buf_printf(out, ",\"pool\":{\"pages\":%u,\"reserved\":%u,\"cached\":%u,\"page_bytes\":%" PRIu64 "}", load->pages,
-               load->reserved_pages, load->cached_pages, card ? card->page_bytes : 0);
+               load->reserved_pages, load->cached_pages, w->limits.page_bytes);
     buf_printf(out, ",\"steps\":%" PRIu64 ",\"parks\":%" PRIu64 "}", load->steps, load->parks);
 }
 

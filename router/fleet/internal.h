@@ -1,4 +1,9 @@
-/* Shared by the two halves of the fleet: workers.c, which keeps the members, and jobs.c, which keeps their work. */
+/* Shared by the parts of the fleet:
+ *   workers.c    the members, and what they say
+ *   models.c     the names that they serve, the catalog and the counts
+ *   orders.c     draining, and emptying the caches
+ *   jobs.c       a job's way from the queue to its last output
+ *   placement.c  which worker takes a job, and when */
 #pragma once
 
 #include "router/fleet/fleet.h"
@@ -11,23 +16,57 @@ typedef struct {
 
 struct fleet {
     fleet_io io;
-    uint64_t worker_wait_ns;
-    uint64_t had_worker_ns; /* The last time that a worker was ready. */
-    fleet_totals totals;    /* But for the sums over workers. */
+    fleet_config config;
+    uint64_t now_ns; /* Of the latest event. */
 
     TAILQ_HEAD(, fleet_worker) workers;
-    served_model *model;
+    VEC(fleet_model *) models;
+    catalog *catalog;
     VEC(fleet_reset) resets;
     uint64_t n_resets;
 
-    fleet_job_list queue, doomed;
+    fleet_job_list fresh; /* Those that have never started, oldest first. */
+    fleet_job_list doomed;
     VEC(fleet_job *) slots; /* The assigned jobs. The low half of a job's id is its slot. */
     id_vec free_slots;
     uint64_t n_submissions;
 };
 
-void fleet_take_step(fleet *f, fleet_worker *worker, const Pb__Step *step, uint64_t now_ns);
-void fleet_recall_jobs(fleet *f, fleet_worker *worker); /* Back to the front of the queue. Calls nobody back. */
-void fleet_expire_jobs(fleet *f, uint64_t now_ns);
+/* body is the member of Pb__ToWorker that `kind` names. False if the worker is gone. */
+bool workers_send(fleet *f, const fleet_worker *w, Pb__ToWorker__BodyCase kind, const void *body);
+void workers_follow_phase(fleet *f, fleet_worker *w); /* After a change of its phase or drain_asked. */
+
+fleet_model *models_find(const fleet *f, const char *name);
+void models_join(fleet *f, fleet_worker *w); /* Publish the catalog after either. */
+void models_leave(fleet_worker *w);
+void models_publish(fleet *f);
+void models_note_time(fleet *f); /* Notes which have workers, and takes those that long had none off the catalog. */
+void models_free(fleet *f);
+
+void orders_finish_resets(fleet *f);
+
+typedef enum {
+    RECALL_UNSTARTED, /* These two are for a drain. */
+    RECALL_ALL,
+    RECALL_UNREACHED, /* The rest are for a loss: one that no job can have caused, */
+    RECALL_SILENT,    /* one that a job seldom causes, */
+    RECALL_DEAD,      /* and one that a job may well have. */
+} recall_cause;
+
+void jobs_take_step(fleet *f, fleet_worker *w, const Pb__Step *step);
+void jobs_recall(fleet *f, fleet_worker *w, recall_cause cause); /* To the front of the queue. Calls nobody back. */
+void jobs_expire(fleet *f);
 /* Submits what the workers have room for. Stops early at a worker that cannot be reached, and returns it. */
-fleet_worker *fleet_place_jobs(fleet *f);
+fleet_worker *jobs_place(fleet *f, fleet_model *m);
+
+/* Two workers in a row were lost before it had shown that it can run. */
+static inline bool job_is_suspect(const fleet_job *job) { return job->n_losses >= 2; }
+static inline uint32_t job_length(const fleet_job *job) { return (uint32_t)(job->submit->n_tokens + job->emitted.n); }
+
+typedef struct {
+    fleet_worker *worker; /* NULL if the job must wait, or is hopeless. */
+    bool hopeless;        /* Workers are ready, and none of them could ever run it. */
+    uint32_t n_pages, n_uncached;
+} placement;
+
+placement placement_choose(const fleet_model *m, const fleet_job *job);

@@ -1,4 +1,4 @@
-/* A job's way through the fleet: the queue, placement, its outputs, and its return when a worker is lost. */
+/* A job's way through the fleet: the queue, its submission, its outputs, and its return when a worker is lost. */
 #include "router/fleet/internal.h"
 
 #include "common/log.h"
@@ -6,39 +6,66 @@
 
 #include <string.h>
 
+_Static_assert(LINK_PARTITION_BYTES == PREFIX_PARTITION_BYTES, "a partition is hashed as it is sent");
+
+/* What a tenant is charged, in tokens of prefill. A cached token is not computed, but it holds memory. */
+enum { JOB_COST = 16, OUTPUT_TOKEN_COST = 4, CACHED_TOKENS_PER_COST = 10 };
+
+/* A job fails once it has been the only one in doubt at three deaths, or six silences, with no proof in between. The
+ * last limit is for one that gets a little further each time. */
+enum { BLAME_FOR_DEATH = 2, BLAME_FOR_SILENCE = 1, MAX_BLAME = 6, MAX_FAILOVERS = 128 };
+
+static bool is_proven(const fleet_job *job) { return job->n_outputs >= FLEET_PROOF_OUTPUTS; }
+
 static void send_control(fleet *f, const fleet_job *job, Pb__Control__Action action) {
     Pb__Control control = PB__CONTROL__INIT;
     control.id = job->id;
     control.action = action;
-    Pb__ToWorker message = PB__TO_WORKER__INIT;
-    message.body_case = PB__TO_WORKER__BODY_CONTROL;
-    message.control = &control;
-    f->io.send(f->io.context, job->worker->peer, &message);
+    workers_send(f, job->worker, PB__TO_WORKER__BODY_CONTROL, &control);
 }
 
-static void leave_unstarted(fleet_job *job) {
-    job->worker->n_unstarted--;
-    job->worker->unstarted_pages -= job->n_pages;
+/* ---- The lists ---- */
+
+static void begin_waiting(fleet_job *job, uint64_t now_ns) {
+    job->queued_ns = now_ns;
+    TAILQ_INSERT_TAIL(&job->serves->unserved, job, next_unserved);
+    job->serves->totals.queued++;
+}
+
+static void end_waiting(fleet_job *job) {
+    TAILQ_REMOVE(&job->serves->unserved, job, next_unserved);
+    job->serves->totals.queued--;
+}
+
+static void end_freshness(fleet *f, fleet_job *job) {
+    if (job->is_fresh) TAILQ_REMOVE(&f->fresh, job, next_fresh);
+    job->is_fresh = false;
 }
 
 static void unassign(fleet *f, fleet_job *job) {
-    if (!job->started) leave_unstarted(job);
-    TAILQ_REMOVE(&job->worker->jobs, job, next);
-    job->worker->n_jobs--;
+    fleet_worker *w = job->worker;
+    if (!is_proven(job)) TAILQ_REMOVE(&w->unproven, job, next_unproven);
+    TAILQ_REMOVE(&w->jobs, job, next);
+    w->n_jobs--;
     job->worker = NULL;
+    job->started = false;
     f->slots.at[(uint32_t)job->id] = NULL;
     vec_push(&f->free_slots, (uint32_t)job->id);
 }
 
-/* Takes the job off whichever list it is on. */
+/* Takes the job off the lists that go with its state. */
 static void detach(fleet *f, fleet_job *job) {
     switch (job->state) {
     case FLEET_JOB_OUTSIDE: break;
     case FLEET_JOB_ASSIGNED: unassign(f, job); break;
     case FLEET_JOB_DOOMED: TAILQ_REMOVE(&f->doomed, job, next); break;
     case FLEET_JOB_QUEUED:
-        TAILQ_REMOVE(&f->queue, job, next);
-        f->totals.queued--;
+        fair_queue_remove(job->serves->queue, &job->ticket);
+        end_waiting(job);
+        break;
+    case FLEET_JOB_RETURNED:
+        TAILQ_REMOVE(&job->serves->returned, job, next);
+        end_waiting(job);
         break;
     }
     job->state = FLEET_JOB_OUTSIDE;
@@ -51,19 +78,38 @@ static void withdraw(fleet *f, fleet_job *job) {
 
 static void fail(fleet *f, fleet_job *job, fleet_failure kind, const char *message) {
     withdraw(f, job);
+    end_freshness(f, job);
     job->handlers->failure(job, kind, message);
 }
 
+/* ---- For the owner ---- */
+
+void fleet_hash_prompt(const Pb__Submit *submit, prefix_keys *keys) {
+    static const uint8_t common[LINK_PARTITION_BYTES];
+    const uint8_t *partition = submit->cache_partition.len ? submit->cache_partition.data : common;
+    prefix_keys_extend(keys, partition, submit->tokens, submit->n_tokens);
+}
+
+size_t fleet_queued_by(const fleet *f, const served_model *model, uint64_t tenant) {
+    return fair_queue_count(models_find(f, model->card->name)->queue, tenant);
+}
+
 void fleet_add(fleet *f, fleet_job *job, uint64_t now_ns) {
+    job->serves = models_find(f, job->model->card->name);
     job->state = FLEET_JOB_QUEUED;
-    job->queued_ns = now_ns;
-    TAILQ_INSERT_TAIL(&f->queue, job, next);
-    f->totals.queued++;
+    job->added_ns = now_ns;
+    job->is_fresh = true;
+    TAILQ_INSERT_TAIL(&f->fresh, job, next_fresh);
+    fair_queue_add(job->serves->queue, &job->ticket, job->tenant, job->priority);
+    begin_waiting(job, now_ns);
     f->io.wake(f->io.context);
 }
 
 void fleet_cancel(fleet *f, fleet_job *job) {
     withdraw(f, job);
+    end_freshness(f, job);
+    served_model_release(job->ran_on);
+    job->ran_on = NULL;
     free(job->emitted.at);
     job->emitted = (id_vec){0};
 }
@@ -72,67 +118,90 @@ void fleet_cancel(fleet *f, fleet_job *job) {
 void fleet_pause(fleet *f, fleet_job *job, bool paused) {
     if (job->paused == paused) return;
     job->paused = paused;
-    if (job->state == FLEET_JOB_ASSIGNED && job->started)
-        send_control(f, job, paused ? PB__CONTROL__ACTION__PAUSE : PB__CONTROL__ACTION__RESUME);
+    if (job->started) send_control(f, job, paused ? PB__CONTROL__ACTION__PAUSE : PB__CONTROL__ACTION__RESUME);
 }
 
-void fleet_recall_jobs(fleet *f, fleet_worker *worker) {
-    for (fleet_job *job; (job = TAILQ_LAST(&worker->jobs, fleet_job_list));) {
+/* ---- Losses and limits ---- */
+
+static void note_loss(fleet_job *job, recall_cause cause, bool is_alone_in_doubt) {
+    job->n_failovers++;
+    if (cause == RECALL_UNREACHED) return;
+    if (is_alone_in_doubt || job_is_suspect(job))
+        job->blame += cause == RECALL_DEAD ? BLAME_FOR_DEATH : BLAME_FOR_SILENCE;
+    job->n_losses++;
+}
+
+void jobs_recall(fleet *f, fleet_worker *w, recall_cause cause) {
+    fleet_model *m = w->serves;
+    bool is_loss = cause >= RECALL_UNREACHED;
+    const fleet_job *alone = TAILQ_FIRST(&w->unproven);
+    if (alone && TAILQ_NEXT(alone, next_unproven)) alone = NULL;
+    for (fleet_job *job = TAILQ_LAST(&w->jobs, fleet_job_list), *earlier; job; job = earlier) {
+        earlier = TAILQ_PREV(job, fleet_job_list, next);
+        if (cause == RECALL_UNSTARTED && job->started) continue;
+        m->totals.handovers += !is_loss && job->started;
+        if (is_loss) note_loss(job, cause, job == alone);
         withdraw(f, job); /* A worker that was only frozen reads this when it wakes. */
-        if (++job->n_losses >= FLEET_MAX_LOSSES) {
+        if (job->blame >= MAX_BLAME || job->n_failovers > MAX_FAILOVERS) {
             job->state = FLEET_JOB_DOOMED;
             TAILQ_INSERT_HEAD(&f->doomed, job, next);
             continue;
         }
-        job->state = FLEET_JOB_QUEUED;
-        TAILQ_INSERT_HEAD(&f->queue, job, next);
-        f->totals.queued++;
-        f->totals.failovers++;
+        job->state = FLEET_JOB_RETURNED;
+        TAILQ_INSERT_HEAD(&m->returned, job, next);
+        begin_waiting(job, f->now_ns);
+        m->totals.failovers += is_loss;
     }
 }
 
-void fleet_expire_jobs(fleet *f, uint64_t now_ns) {
-    for (fleet_job *job; (job = TAILQ_FIRST(&f->doomed));)
-        fail(f, job, FLEET_BROKEN, "Three workers were lost while serving this request, so it is not tried again.");
-    for (fleet_job *job; (job = TAILQ_FIRST(&f->queue));) {
-        if (now_ns <= MAX(job->queued_ns, f->had_worker_ns) + f->worker_wait_ns) break;
-        fail(f, job, FLEET_UNAVAILABLE, "No worker is available: the last one was lost and none has taken its place.");
+static void expire_unserved(fleet *f, fleet_model *m) {
+    for (fleet_job *job; (job = TAILQ_FIRST(&m->unserved));) {
+        if (f->now_ns <= MAX(job->queued_ns, m->had_worker_ns) + f->config.worker_wait_ns) break;
+        fail(f, job, FLEET_UNAVAILABLE, "No worker is available: the last one is gone and none has taken its place.");
     }
 }
 
-static size_t n_known_tokens(const fleet_job *job) { return job->submit->n_tokens + job->emitted.n; }
-
-/* Binding late keeps the queue's order and leaves jobs free to go to whichever worker can start them. */
-static bool has_room(const fleet_worker *w) {
-    if (w->state != FLEET_WORKER_READY) return false;
-    return w->n_unstarted < FLEET_MIN_UNSTARTED ||
-           (w->n_jobs < w->model->card->max_num_seqs && w->load.reserved_pages + w->unstarted_pages < w->load.pages);
+void jobs_expire(fleet *f) {
+    for (fleet_job *job; (job = TAILQ_FIRST(&f->doomed));) {
+        job->serves->totals.poisoned++;
+        fail(f, job, FLEET_BROKEN, "Workers keep being lost while they serve this request, so it is not tried again.");
+    }
+    for (fleet_job *job; (job = TAILQ_FIRST(&f->fresh)) && f->now_ns > job->added_ns + f->config.max_queue_ns;) {
+        job->serves->totals.queue_timeouts++;
+        fail(f, job, FLEET_OVERLOADED, "The request waited in the queue for too long. Try again shortly.");
+    }
+    for (size_t i = 0; i < f->models.n; i++) expire_unserved(f, f->models.at[i]);
 }
 
-static fleet_worker *choose_worker(fleet *f) {
-    fleet_worker *best = NULL, *w;
-    TAILQ_FOREACH(w, &f->workers, next)
-        if (has_room(w) && (!best || w->n_jobs < best->n_jobs)) best = w;
-    return best;
+/* ---- Submission ---- */
+
+static void leave_queue(fleet *f, fleet_job *job, const placement *p) {
+    if (job->state == FLEET_JOB_RETURNED) {
+        detach(f, job); /* It has paid once, and the loss is not its tenant's doing. */
+        return;
+    }
+    uint32_t cost = JOB_COST + p->n_uncached + (job_length(job) - p->n_uncached) / CACHED_TOKENS_PER_COST;
+    fair_queue_serve(job->serves->queue, &job->ticket, cost);
+    end_waiting(job);
 }
 
-static void assign(fleet *f, fleet_job *job, fleet_worker *w) {
-    detach(f, job);
+static void assign(fleet *f, fleet_job *job, const placement *p) {
     if (!f->free_slots.n) {
         vec_push(&f->free_slots, (uint32_t)f->slots.n);
         vec_push(&f->slots, NULL);
     }
     uint32_t slot = f->free_slots.at[--f->free_slots.n];
     f->slots.at[slot] = job;
+    fleet_worker *w = job->worker = p->worker;
     job->id = ++f->n_submissions << 32 | slot;
     job->state = FLEET_JOB_ASSIGNED;
-    job->worker = w;
-    job->started = false;
-    job->n_pages = w->model->card->state_pages + DIV_UP(n_known_tokens(job), w->model->card->page_tokens);
+    job->n_pages = p->n_pages;
+    job->n_uncached = p->n_uncached;
+    job->sent_at_step = w->load.steps;
+    job->n_outputs = 0;
     TAILQ_INSERT_TAIL(&w->jobs, job, next);
+    TAILQ_INSERT_TAIL(&w->unproven, job, next_unproven);
     w->n_jobs++;
-    w->n_unstarted++;
-    w->unstarted_pages += job->n_pages;
 }
 
 static bool send_submit(fleet *f, const fleet_job *job) {
@@ -144,38 +213,52 @@ static bool send_submit(fleet *f, const fleet_job *job) {
     submit.min_tokens = MIN(submit.min_tokens, submit.max_tokens);
     uint32_t *joined = NULL;
     if (job->emitted.n) {
-        submit.n_tokens = n_known_tokens(job);
+        submit.n_tokens = job_length(job);
         submit.tokens = joined = mem_resize(NULL, submit.n_tokens, sizeof *joined);
         memcpy(joined, job->submit->tokens, submit.n_prompt * sizeof *joined);
         memcpy(joined + submit.n_prompt, job->emitted.at, job->emitted.n * sizeof *joined);
     }
-    Pb__ToWorker message = PB__TO_WORKER__INIT;
-    message.body_case = PB__TO_WORKER__BODY_SUBMIT;
-    message.submit = &submit;
-    bool sent = f->io.send(f->io.context, job->worker->peer, &message);
+    bool sent = workers_send(f, job->worker, PB__TO_WORKER__BODY_SUBMIT, &submit);
     free(joined);
     return sent;
 }
 
-fleet_worker *fleet_place_jobs(fleet *f) {
-    fleet_job *job;
-    fleet_worker *w;
-    while ((job = TAILQ_FIRST(&f->queue)) && (w = choose_worker(f))) {
-        if (!served_model_interchangeable(job->model, w->model) ||
-            n_known_tokens(job) >= w->model->card->max_model_len) {
+static fleet_job *next_in_line(const fleet_model *m) {
+    if (!TAILQ_EMPTY(&m->returned)) return TAILQ_FIRST(&m->returned);
+    fair_ticket *ticket = fair_queue_peek(m->queue);
+    return ticket ? (fleet_job *)((char *)ticket - offsetof(fleet_job, ticket)) : NULL;
+}
+
+/* Nobody overtakes the job that is next, so small ones cannot starve a large one. */
+fleet_worker *jobs_place(fleet *f, fleet_model *m) {
+    for (fleet_job *job; (job = next_in_line(m));) {
+        placement p = placement_choose(m, job);
+        if (p.hopeless) {
             fail(f, job, FLEET_UNAVAILABLE, "The model was replaced by one that cannot continue this request.");
             continue;
         }
-        assign(f, job, w);
-        if (!send_submit(f, job)) return w;
+        if (!p.worker) break;
+        leave_queue(f, job, &p);
+        assign(f, job, &p);
+        if (!send_submit(f, job)) return p.worker;
     }
     return NULL;
 }
+
+/* ---- Outputs ---- */
 
 static bool all_below(const uint32_t *ids, size_t n, uint32_t limit) {
     for (size_t i = 0; i < n; i++)
         if (ids[i] >= limit) return false;
     return true;
+}
+
+/* They come with the first token. */
+static bool prompt_logprobs_fit(const fleet_job *job, const Pb__Output *out) {
+    bool are_due = job->submit->prompt_logprobs && out->n_tokens && !job->emitted.n;
+    size_t n = are_due ? job->submit->n_prompt - 1 : 0, n_top = n * job->submit->top_logprobs;
+    return out->n_prompt_logprobs == n && out->n_prompt_top_tokens == n_top && out->n_prompt_top_logprobs == n_top &&
+           all_below(out->prompt_top_tokens, n_top, job->model->card->n_vocab);
 }
 
 static bool output_fits(const fleet_job *job, const Pb__Output *out) {
@@ -188,32 +271,49 @@ static bool output_fits(const fleet_job *job, const Pb__Output *out) {
            all_below(out->tokens, out->n_tokens, n_vocab) && all_below(out->top_tokens, n_top, n_vocab);
 }
 
-static void take_output(fleet *f, fleet_job *job, const Pb__Output *out, uint64_t now_ns) {
+static void note_start(fleet *f, fleet_job *job, const Pb__Output *out) {
+    fleet_worker *w = job->worker;
+    end_freshness(f, job);
+    job->started = true;
+    w->prompt_tokens += job->submit->n_prompt;
+    w->cached_tokens += out->cached_tokens;
+    if (job->ran_on && strcmp(job->ran_on->card->fingerprint, w->model->card->fingerprint) != 0)
+        job->serves->totals.fingerprint_changes++;
+    served_model_release(job->ran_on);
+    job->ran_on = served_model_retain(w->model);
+    if (job->paused) send_control(f, job, PB__CONTROL__ACTION__PAUSE);
+}
+
+static void note_tokens(fleet_job *job, const Pb__Output *out) {
+    for (size_t i = 0; i < out->n_tokens; i++) vec_push(&job->emitted, out->tokens[i]);
+    fair_queue_charge(job->serves->queue, &job->ticket, (uint32_t)out->n_tokens * OUTPUT_TOKEN_COST);
+    if (++job->n_outputs != FLEET_PROOF_OUTPUTS) return;
+    TAILQ_REMOVE(&job->worker->unproven, job, next_unproven);
+    job->n_losses = job->blame = 0;
+}
+
+static void take_output(fleet *f, fleet_job *job, const Pb__Output *out) {
     if (out->finish == PB__OUTPUT__FINISH__ERROR) {
         detach(f, job);
-        job->handlers->failure(job, FLEET_BROKEN, *out->error ? out->error : "The worker failed this request.");
+        fail(f, job, FLEET_BROKEN, *out->error ? out->error : "The worker failed this request.");
         return;
     }
-    if (!output_fits(job, out)) {
+    if (!output_fits(job, out) || !prompt_logprobs_fit(job, out)) {
         log_error("worker %s sent an output that does not fit its request", job->worker->id);
         fail(f, job, FLEET_BROKEN, "The worker sent a malformed output.");
         return;
     }
-    if (!job->started) {
-        leave_unstarted(job);
-        job->started = true;
-        if (job->paused) send_control(f, job, PB__CONTROL__ACTION__PAUSE);
-    }
-    for (size_t i = 0; i < out->n_tokens; i++) vec_push(&job->emitted, out->tokens[i]);
+    if (!job->started) note_start(f, job, out);
+    if (out->n_tokens) note_tokens(job, out);
     if (out->finish != PB__OUTPUT__FINISH__NONE) detach(f, job);
-    job->handlers->output(job, out, now_ns);
+    job->handlers->output(job, out, f->now_ns);
 }
 
-void fleet_take_step(fleet *f, fleet_worker *worker, const Pb__Step *step, uint64_t now_ns) {
+void jobs_take_step(fleet *f, fleet_worker *w, const Pb__Step *step) {
     for (size_t i = 0; i < step->n_outputs; i++) {
         const Pb__Output *out = step->outputs[i];
         uint32_t slot = (uint32_t)out->id;
         fleet_job *job = slot < f->slots.n ? f->slots.at[slot] : NULL;
-        if (job && job->id == out->id && job->worker == worker) take_output(f, job, out, now_ns);
+        if (job && job->id == out->id && job->worker == w) take_output(f, job, out);
     }
 }

@@ -18,8 +18,8 @@ static bool sampling_is_sound(const Pb__Sampling *s) {
 
 bool served_model_check(const Pb__Card *card, errmsg *err) {
     if (!*card->name || !*card->fingerprint) return err_set(err, "its card has no name or no fingerprint");
-    if (!card->n_vocab || card->max_model_len < 2 || !card->max_num_seqs || !card->page_tokens)
-        return err_set(err, "its card lacks one of n_vocab, max_model_len, max_num_seqs and page_tokens");
+    if (!card->n_vocab || card->max_model_len < 2 || !card->max_num_seqs || !card->page_tokens || !card->step_tokens)
+        return err_set(err, "its card lacks one of n_vocab, max_model_len, max_num_seqs, page_tokens and step_tokens");
     if (!card->defaults || !sampling_is_sound(card->defaults))
         return err_set(err, "its card's sampling defaults are missing or out of range");
     if (card->n_eos_tokens >= MAX_EOS_TOKENS) return err_set(err, "its card has %zu EOS tokens", card->n_eos_tokens);
@@ -82,6 +82,17 @@ static void gather_eos_tokens(served_model *model) {
         if (model->card->eos_tokens[i] != own) vec_push(&model->eos_tokens, model->card->eos_tokens[i]);
 }
 
+static void hash_wording(served_model *model) {
+    const Pb__Card *card = model->card;
+    const Pb__Sampling *s = card->defaults;
+    const double numbers[] = {card->n_vocab,         s->temperature,       s->top_k,           s->top_p, s->min_p,
+                              s->repetition_penalty, s->frequency_penalty, s->presence_penalty};
+    uint64_t hash = XXH3_64bits_withSeed(numbers, sizeof numbers, model->vocabulary_hash);
+    hash = XXH3_64bits_withSeed(card->eos_tokens, card->n_eos_tokens * sizeof *card->eos_tokens, hash);
+    hash = XXH3_64bits_withSeed(card->tokenizer_config.data, card->tokenizer_config.len, hash);
+    model->wording_hash = XXH3_64bits_withSeed(card->chat_template.data, card->chat_template.len, hash);
+}
+
 static void discard(ProtobufCBinaryData *text) {
     free(text->data);
     *text = (ProtobufCBinaryData){0};
@@ -90,6 +101,7 @@ static void discard(ProtobufCBinaryData *text) {
 bool served_model_load(served_model *model) {
     bool loaded = load_texts(model);
     gather_eos_tokens(model);
+    hash_wording(model);
     discard(&model->card->tokenizer);
     discard(&model->card->tokenizer_config);
     discard(&model->card->chat_template);
@@ -120,10 +132,9 @@ bool served_model_matches(const served_model *model, const Pb__Card *card) {
     const Pb__Card *own = model->card;
     return !strcmp(own->fingerprint, card->fingerprint) && !strcmp(own->name, card->name) &&
            !strcmp(own->root, card->root) && own->max_model_len == card->max_model_len &&
-           own->max_num_seqs == card->max_num_seqs && same_sampling(own->defaults, card->defaults);
+           same_sampling(own->defaults, card->defaults);
 }
 
 bool served_model_interchangeable(const served_model *a, const served_model *b) {
-    return a->vocabulary_hash == b->vocabulary_hash && a->card->n_vocab == b->card->n_vocab &&
-           !strcmp(a->card->name, b->card->name);
+    return a->vocabulary_hash == b->vocabulary_hash && a->card->n_vocab == b->card->n_vocab;
 }

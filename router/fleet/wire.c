@@ -4,6 +4,7 @@
 #include "router/work_queue.h"
 
 #include <event2/event.h>
+#include <sys/random.h>
 
 /* After this long on workers' messages, clients' sockets get their turn. */
 #define TURN_NS (5 * MS_NS)
@@ -79,9 +80,10 @@ static bool add_events(wire *w, struct event_base *base) {
            event_add(w->tick, &(struct timeval){.tv_usec = FLEET_TICK_MS * 1000}) == 0;
 }
 
-wire *wire_new(struct event_base *base, const char *address, uint64_t worker_wait_ns, errmsg *err) {
+wire *wire_new(struct event_base *base, const char *address, fleet_config config, errmsg *err) {
     wire *w = mem_zalloc(1, sizeof *w);
-    w->fleet = fleet_new(&(fleet_io){w, send_message, load, wake}, worker_wait_ns);
+    CHECK(getrandom(&config.seed, sizeof config.seed, 0) == sizeof config.seed);
+    w->fleet = fleet_new(&(fleet_io){w, send_message, load, wake}, &config);
     if (!(w->link = link_listen(address, err))) goto fail;
     if (!(w->loader = work_queue_new(base, 1, err))) goto fail;
     if (!add_events(w, base)) {

@@ -6,6 +6,6 @@
 struct event_base;
 typedef struct wire wire;
 
-wire *wire_new(struct event_base *base, const char *address, uint64_t worker_wait_ns, errmsg *err);
+wire *wire_new(struct event_base *base, const char *address, fleet_config config, errmsg *err); /* Draws the seed. */
 void wire_free(wire *w); /* With its fleet. Accepts NULL. */
 fleet *wire_fleet(wire *w);

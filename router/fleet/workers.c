@@ -5,18 +5,24 @@
 #include "common/log.h"
 #include "common/util.h"
 
-fleet *fleet_new(const fleet_io *io, uint64_t worker_wait_ns) {
+#include <string.h>
+#include <xxhash.h>
+
+/* Of one worker's cache: 256 Mi tokens. */
+enum { MAX_CACHED_KEYS = 1 << 22 };
+
+fleet *fleet_new(const fleet_io *io, const fleet_config *config) {
     fleet *f = mem_zalloc(1, sizeof *f);
-    f->io = *io;
-    f->worker_wait_ns = worker_wait_ns;
+    *f = (fleet){.io = *io, .config = *config, .catalog = catalog_new()};
     TAILQ_INIT(&f->workers);
-    TAILQ_INIT(&f->queue);
+    TAILQ_INIT(&f->fresh);
     TAILQ_INIT(&f->doomed);
     return f;
 }
 
 static void free_worker(fleet_worker *w) {
     served_model_release(w->model);
+    key_set_clear(&w->cached);
     free(w->id);
     free(w->host);
     free(w->device);
@@ -29,19 +35,38 @@ void fleet_free(fleet *f) {
         after = TAILQ_NEXT(w, next);
         free_worker(w);
     }
-    served_model_release(f->model);
+    models_free(f);
     free(f->resets.at);
     free(f->slots.at);
     free(f->free_slots.at);
     free(f);
 }
 
-static void lose(fleet *f, fleet_worker *w, const char *why) {
-    if (w->state == FLEET_WORKER_READY) {
+bool workers_send(fleet *f, const fleet_worker *w, Pb__ToWorker__BodyCase kind, const void *body) {
+    Pb__ToWorker message = PB__TO_WORKER__INIT;
+    message.body_case = kind;
+    message.submit = (Pb__Submit *)body; /* Every member of the union is a pointer. */
+    return f->io.send(f->io.context, w->peer, &message);
+}
+
+/* ---- Leaving ---- */
+
+static void retire(fleet *f, fleet_worker *w, recall_cause cause) {
+    if (!w->serves) return;
+    jobs_recall(f, w, cause);
+    models_leave(w);
+    models_publish(f);
+}
+
+static void lose(fleet *f, fleet_worker *w, recall_cause cause, const char *why) {
+    if (w->serves && (w->stopping || (w->state != FLEET_WORKER_READY && !w->n_jobs))) {
+        log_info("worker %s has left", w->id);
+        cause = RECALL_ALL;
+    } else if (w->serves) {
         log_warn("worker %s is lost, with %u requests: %s", w->id, w->n_jobs, why);
-        f->totals.lost_workers++;
+        w->serves->totals.lost_workers++;
     }
-    fleet_recall_jobs(f, w);
+    retire(f, w, cause);
     TAILQ_REMOVE(&f->workers, w, next);
     free_worker(w);
 }
@@ -50,23 +75,25 @@ static void lose(fleet *f, fleet_worker *w, const char *why) {
 static void refuse(fleet *f, fleet_worker *w, const char *why) {
     if (w->state != FLEET_WORKER_REFUSED) log_warn("worker %s is refused: %s", w->id, why);
     w->state = FLEET_WORKER_REFUSED;
-    fleet_recall_jobs(f, w);
+    retire(f, w, RECALL_DEAD);
     Pb__Refusal refusal = PB__REFUSAL__INIT;
     refusal.reason = (char *)why;
-    Pb__ToWorker message = PB__TO_WORKER__INIT;
-    message.body_case = PB__TO_WORKER__BODY_REFUSAL;
-    message.refusal = &refusal;
-    f->io.send(f->io.context, w->peer, &message);
+    workers_send(f, w, PB__TO_WORKER__BODY_REFUSAL, &refusal);
 }
+
+/* ---- Joining ---- */
 
 static void introduce(fleet *f, link_peer peer, const Pb__Status *status) {
     fleet_worker *w = mem_zalloc(1, sizeof *w);
-    *w = (fleet_worker){.peer = peer, .pid = status->pid};
+    *w = (fleet_worker){.peer = peer, .pid = status->pid, .phase = status->phase, .stopping = status->stopping};
     w->id = mem_printf("%.128s", status->id);
     w->host = mem_printf("%.255s", status->host);
     w->device = mem_printf("%.255s", status->device);
+    w->id_hash = XXH3_64bits(w->id, strlen(w->id));
+    w->cached.salt = f->config.seed;
     if (status->load) w->load = *status->load;
     TAILQ_INIT(&w->jobs);
+    TAILQ_INIT(&w->unproven);
     TAILQ_INSERT_TAIL(&f->workers, w, next);
     if (status->protocol != LINK_PROTOCOL) {
         errmsg why;
@@ -75,40 +102,33 @@ static void introduce(fleet *f, link_peer peer, const Pb__Status *status) {
         return;
     }
     Pb__CardRequest request = PB__CARD_REQUEST__INIT;
-    Pb__ToWorker message = PB__TO_WORKER__INIT;
-    message.body_case = PB__TO_WORKER__BODY_CARD_REQUEST;
-    message.card_request = &request;
-    if (!f->io.send(f->io.context, peer, &message)) lose(f, w, "it cannot be reached");
+    if (!workers_send(f, w, PB__TO_WORKER__BODY_CARD_REQUEST, &request))
+        lose(f, w, RECALL_UNREACHED, "it cannot be reached");
 }
 
-static uint64_t growth(uint64_t before, uint64_t after) { return after > before ? after - before : 0; }
-
-static void take_load(fleet *f, fleet_worker *w, const Pb__Load *load) {
-    if (!load || load->steps < w->load.steps) return; /* A heartbeat can be older than the step before it. */
-    f->totals.steps += growth(w->load.steps, load->steps);
-    f->totals.parks += growth(w->load.parks, load->parks);
-    f->totals.tokens_without_snapshot += growth(w->load.tokens_without_snapshot, load->tokens_without_snapshot);
-    w->load = *load;
+void workers_follow_phase(fleet *f, fleet_worker *w) {
+    if (w->phase != PB__PHASE__SERVING) w->drain_asked = false;
+    fleet_worker_state state = w->phase == PB__PHASE__DRAINED                     ? FLEET_WORKER_DRAINED
+                               : w->phase != PB__PHASE__SERVING || w->drain_asked ? FLEET_WORKER_DRAINING
+                                                                                  : FLEET_WORKER_READY;
+    if (!w->serves || state == w->state) return;
+    w->state = state;
+    log_info("worker %s is %s: %s on %s", w->id, fleet_worker_state_name(state), w->model->card->name, w->device);
+    if (state != FLEET_WORKER_READY) jobs_recall(f, w, state == FLEET_WORKER_DRAINED ? RECALL_ALL : RECALL_UNSTARTED);
+    models_publish(f);
 }
 
 /* Moves a worker on if its model has been loaded. */
 static void settle(fleet *f, fleet_worker *w) {
-    if (w->model->state == SERVED_MODEL_LOADING) return;
-    if (w->model->state == SERVED_MODEL_UNUSABLE) {
-        refuse(f, w, w->model->problem.text);
-    } else if (fleet_count(f).workers && !served_model_interchangeable(f->model, w->model)) {
-        refuse(f, w, "its model is not the one that the other workers serve");
-    } else {
-        served_model *earlier = f->model;
-        f->model = served_model_retain(w->model);
-        served_model_release(earlier);
-        w->state = FLEET_WORKER_READY;
-        log_info("worker %s is ready: %s on %s", w->id, w->model->card->name, w->device);
-    }
+    if (w->model->state == SERVED_MODEL_UNUSABLE) refuse(f, w, w->model->problem.text);
+    if (w->model->state != SERVED_MODEL_READY) return;
+    models_join(f, w);
+    workers_follow_phase(f, w);
 }
 
-static served_model *find_model(const fleet *f, const Pb__Card *card) {
-    if (f->model && served_model_matches(f->model, card)) return f->model;
+static served_model *find_loaded(const fleet *f, const Pb__Card *card) {
+    const fleet_model *m = models_find(f, card->name);
+    if (m && m->latest && served_model_matches(m->latest, card)) return m->latest;
     const fleet_worker *w;
     TAILQ_FOREACH(w, &f->workers, next)
         if (w->model && served_model_matches(w->model, card)) return w->model;
@@ -117,12 +137,15 @@ static served_model *find_model(const fleet *f, const Pb__Card *card) {
 
 static void take_card(fleet *f, fleet_worker *w, Pb__ToRouter *message) {
     if (w->state != FLEET_WORKER_LOADING || w->model) return;
+    const Pb__Card *card = message->card;
     errmsg why;
-    if (!served_model_check(message->card, &why)) {
+    if (!served_model_check(card, &why)) {
         refuse(f, w, why.text);
         return;
     }
-    served_model *known = find_model(f, message->card);
+    w->limits = (fleet_limits){card->max_num_seqs, card->step_tokens, card->reserve_tokens,
+                               card->page_tokens,  card->state_pages, card->page_bytes};
+    served_model *known = find_loaded(f, card);
     if (known) {
         w->model = served_model_retain(known);
         settle(f, w);
@@ -141,21 +164,60 @@ void fleet_loaded(fleet *f, served_model *model, bool usable) {
     served_model_release(model);
 }
 
-static void take_message(fleet *f, fleet_worker *w, Pb__ToRouter *message, uint64_t now_ns) {
+/* ---- Reports ---- */
+
+static uint64_t growth(uint64_t before, uint64_t after) { return after > before ? after - before : 0; }
+
+static void take_load(fleet_worker *w, const Pb__Load *load) {
+    if (!load || load->steps < w->load.steps) return; /* A heartbeat can be older than the step before it. */
+    if (w->serves) {
+        fleet_totals *totals = &w->serves->totals;
+        totals->steps += growth(w->load.steps, load->steps);
+        totals->parks += growth(w->load.parks, load->parks);
+        totals->tokens_without_snapshot += growth(w->load.tokens_without_snapshot, load->tokens_without_snapshot);
+    }
+    w->load = *load;
+}
+
+static void take_status(fleet *f, fleet_worker *w, const Pb__Status *status) {
+    take_load(w, status->load);
+    w->phase = status->phase;
+    w->stopping = status->stopping;
+    workers_follow_phase(f, w);
+}
+
+static void take_step(fleet *f, fleet_worker *w, const Pb__Step *step) {
+    take_load(w, step->load);
+    if (step->cache_is_whole) key_set_clear(&w->cached);
+    for (size_t i = 0; i < step->n_cache_news; i++) {
+        uint64_t news = step->cache_news[i];
+        if (news % 2 == 0)
+            key_set_remove(&w->cached, news + 1);
+        else if (w->cached.n < MAX_CACHED_KEYS)
+            key_set_add(&w->cached, news);
+    }
+    jobs_take_step(f, w, step);
+}
+
+static void take_reset(fleet_worker *w, const Pb__CacheReset *reset) {
+    w->reset_done = MAX(w->reset_done, reset->id);
+    key_set_clear(&w->cached);
+}
+
+static void take_message(fleet *f, fleet_worker *w, Pb__ToRouter *message) {
     w->silent_ticks = 0;
+    w->heard_ns = f->now_ns;
     switch (message->body_case) {
-    case PB__TO_ROUTER__BODY_STATUS: take_load(f, w, message->status->load); break;
+    case PB__TO_ROUTER__BODY_STATUS: take_status(f, w, message->status); break;
     case PB__TO_ROUTER__BODY_CARD: take_card(f, w, message); break;
-    case PB__TO_ROUTER__BODY_CACHE_RESET: w->reset_done = MAX(w->reset_done, message->cache_reset->id); break;
-    case PB__TO_ROUTER__BODY_STEP:
-        take_load(f, w, message->step->load);
-        fleet_take_step(f, w, message->step, now_ns);
-        break;
+    case PB__TO_ROUTER__BODY_CACHE_RESET: take_reset(w, message->cache_reset); break;
+    case PB__TO_ROUTER__BODY_STEP: take_step(f, w, message->step); break;
     default: break;
     }
 }
 
 void fleet_receive(fleet *f, link_event *event, uint64_t now_ns) {
+    f->now_ns = now_ns;
     fleet_worker *w;
     TAILQ_FOREACH(w, &f->workers, next)
         if (w->peer == event->peer) break;
@@ -163,82 +225,43 @@ void fleet_receive(fleet *f, link_event *event, uint64_t now_ns) {
         if (event->kind == LINK_MESSAGE && event->to_router->body_case == PB__TO_ROUTER__BODY_STATUS)
             introduce(f, event->peer, event->to_router->status);
     } else if (event->kind == LINK_DROPPED) {
-        lose(f, w, "its connection closed");
+        lose(f, w, RECALL_DEAD, "its connection closed");
     } else if (event->kind == LINK_GARBLED) {
         refuse(f, w, "it sent bytes that are not a message"); /* They may have held tokens. */
     } else {
-        take_message(f, w, event->to_router, now_ns);
+        take_message(f, w, event->to_router);
     }
     link_message_free(event->message);
 }
 
 /* Silence is counted in ticks and not in time, so that a router that was itself held up blames no worker. */
 void fleet_tick(fleet *f, uint64_t now_ns) {
-    if (fleet_count(f).workers) f->had_worker_ns = now_ns;
+    f->now_ns = now_ns;
+    models_note_time(f);
     for (fleet_worker *w = TAILQ_FIRST(&f->workers), *after; w; w = after) {
         after = TAILQ_NEXT(w, next);
-        if (++w->silent_ticks > FLEET_SILENT_TICKS) lose(f, w, "its heartbeats stopped");
-    }
-}
-
-void fleet_reset_caches(fleet *f, void (*done)(void *context), void *context) {
-    Pb__CacheReset reset = PB__CACHE_RESET__INIT;
-    reset.id = ++f->n_resets;
-    Pb__ToWorker message = PB__TO_WORKER__INIT;
-    message.body_case = PB__TO_WORKER__BODY_CACHE_RESET;
-    message.cache_reset = &reset;
-    fleet_worker *w;
-    TAILQ_FOREACH(w, &f->workers, next)
-        if (w->state != FLEET_WORKER_REFUSED && f->io.send(f->io.context, w->peer, &message)) w->reset_asked = reset.id;
-    vec_push(&f->resets, (fleet_reset){reset.id, done, context});
-    f->io.wake(f->io.context);
-}
-
-void fleet_forget_reset(fleet *f, const void *context) {
-    for (size_t i = f->resets.n; i-- > 0;)
-        if (f->resets.at[i].context == context) f->resets.at[i] = f->resets.at[--f->resets.n];
-}
-
-static bool reset_is_done(const fleet *f, uint64_t id) {
-    const fleet_worker *w;
-    TAILQ_FOREACH(w, &f->workers, next)
-        if (w->state != FLEET_WORKER_REFUSED && w->reset_asked >= id && w->reset_done < id) return false;
-    return true;
-}
-
-static void finish_resets(fleet *f) {
-    for (size_t i = f->resets.n; i-- > 0;) {
-        fleet_reset reset = f->resets.at[i];
-        if (!reset_is_done(f, reset.id)) continue;
-        f->resets.at[i] = f->resets.at[--f->resets.n];
-        reset.done(reset.context);
+        if (++w->silent_ticks > FLEET_SILENT_TICKS) lose(f, w, RECALL_SILENT, "its heartbeats stopped");
     }
 }
 
 void fleet_dispatch(fleet *f, uint64_t now_ns) {
-    for (fleet_worker *w; (w = fleet_place_jobs(f));) lose(f, w, "it cannot be reached");
-    if (fleet_count(f).workers) f->had_worker_ns = now_ns;
-    fleet_expire_jobs(f, now_ns);
-    finish_resets(f);
-}
-
-served_model *fleet_model(const fleet *f) { return f->model; }
-
-fleet_totals fleet_count(const fleet *f) {
-    fleet_totals totals = f->totals;
-    const fleet_worker *w;
-    TAILQ_FOREACH(w, &f->workers, next) {
-        if (w->state != FLEET_WORKER_READY) continue;
-        totals.workers++;
-        totals.running += w->load.running;
-        totals.waiting += w->load.waiting;
-        totals.pages += w->load.pages;
-        totals.reserved_pages += w->load.reserved_pages;
-        totals.cached_pages += w->load.cached_pages;
-    }
-    return totals;
+    f->now_ns = now_ns;
+    for (size_t i = 0; i < f->models.n; i++)
+        for (fleet_worker *w; (w = jobs_place(f, f->models.at[i]));)
+            lose(f, w, RECALL_UNREACHED, "it cannot be reached");
+    models_note_time(f);
+    jobs_expire(f);
+    orders_finish_resets(f);
 }
 
 const fleet_worker *fleet_next_worker(const fleet *f, const fleet_worker *after) {
     return after ? TAILQ_NEXT(after, next) : TAILQ_FIRST(&f->workers);
+}
+
+const char *fleet_worker_state_name(fleet_worker_state state) {
+    static const char *const names[] = {
+        [FLEET_WORKER_LOADING] = "loading", [FLEET_WORKER_READY] = "ready",     [FLEET_WORKER_DRAINING] = "draining",
+        [FLEET_WORKER_DRAINED] = "drained", [FLEET_WORKER_REFUSED] = "refused",
+    };
+    return names[state];
 }

@@ -125,7 +125,8 @@ static void send_card(simulator *sim) {
                      .eos_tokens = (uint32_t[]){EOS_TOKEN},
                      .defaults = &defaults,
                      .page_tokens = s->max_model_len,
-                     .page_bytes = 4096};
+                     .page_bytes = 4096,
+                     .step_tokens = 1 << 24};
     Pb__ToRouter message = {PROTOBUF_C_MESSAGE_INIT(&pb__to_router__descriptor), .body_case = PB__TO_ROUTER__BODY_CARD,
                             .card = &card};
     link_send(sim->link, LINK_ROUTER, &message.base);

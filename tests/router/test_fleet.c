@@ -92,6 +92,8 @@ static void say_status_and_card(worker *w) {
     Pb__Load load = PB__LOAD__INIT;
     load.pages = w->pages;
     for (size_t i = 0; i < w->sequences.n; i++) load.reserved_pages += w->sequences.at[i].started;
+    load.running = load.reserved_pages;
+    load.waiting_pages = load.waiting = w->sequences.n - load.running;
     Pb__Status status = PB__STATUS__INIT;
     status.protocol = LINK_PROTOCOL;
     status.load = &load;
@@ -104,6 +106,7 @@ static void say_status_and_card(worker *w) {
     card.n_vocab = N_VOCAB;
     card.max_model_len = card.page_tokens = 64;
     card.max_num_seqs = MAX_NUM_SEQS;
+    card.step_tokens = 4096;
     card.defaults = &defaults;
     w->owes_card = false;
     say(w, PB__TO_ROUTER__BODY_CARD, &card);
@@ -158,6 +161,7 @@ static void take_failure(fleet_job *job, fleet_failure kind, const char *message
 static void send_requests(uint32_t n) {
     static const fleet_job_handlers handlers = {take_output, take_failure};
     static uint32_t prompt[N_PROMPT];
+    static const prefix_keys no_keys;
     for (; n && world.n_sent < N_CLIENTS; n--) {
         client *c = &world.clients[world.n_sent];
         c->submit = (Pb__Submit)PB__SUBMIT__INIT;
@@ -165,7 +169,10 @@ static void send_requests(uint32_t n) {
         c->submit.tokens = prompt;
         c->submit.n_tokens = c->submit.n_prompt = N_PROMPT;
         c->submit.max_tokens = N_OUTPUT;
-        c->job = (fleet_job){.submit = &c->submit, .model = fleet_model(world.fleet), .handlers = &handlers};
+        c->job = (fleet_job){.submit = &c->submit,
+                             .keys = &no_keys,
+                             .model = fleet_catalog(world.fleet)->entries.at[0].model,
+                             .handlers = &handlers};
         c->state = OPEN;
         fleet_add(world.fleet, &c->job, world.now_ns);
     }
@@ -188,14 +195,10 @@ static void check_books(void) {
     size_t n_open = 0, n_placed = fleet_count(world.fleet).queued;
     for (uint32_t i = 0; i < world.n_sent; i++) n_open += world.clients[i].state == OPEN;
     for (const fleet_worker *w = NULL; (w = fleet_next_worker(world.fleet, w));) {
-        uint32_t n_jobs = 0, n_unstarted = 0;
+        uint32_t n_jobs = 0;
         const fleet_job *job;
-        TAILQ_FOREACH(job, &w->jobs, next) n_jobs++, n_unstarted += !job->started;
+        TAILQ_FOREACH(job, &w->jobs, next) n_jobs++;
         assert_int_equal(w->n_jobs, n_jobs);
-        assert_int_equal(w->n_unstarted, n_unstarted);
-        assert_int_equal(w->unstarted_pages, n_unstarted);
-        if (w->state == FLEET_WORKER_READY && fleet_count(world.fleet).queued)
-            assert_in_range(n_unstarted, FLEET_MIN_UNSTARTED, MAX_NUM_SEQS);
         n_placed += n_jobs;
     }
     assert_int_equal(n_placed, n_open);
@@ -219,7 +222,8 @@ static void run_ticks(int n) {
 
 static void open_world(uint32_t pages) {
     memset(&world, 0, sizeof world);
-    world.fleet = fleet_new(&(fleet_io){NULL, deliver, load_later, ignore_wake}, WAIT_NS);
+    world.fleet =
+        fleet_new(&(fleet_io){NULL, deliver, load_later, ignore_wake}, &(fleet_config){WAIT_NS, 100 * WAIT_NS, 1});
     start_worker(world.workers, pages);
     run_ticks(1);
 }
@@ -231,28 +235,13 @@ static void close_world(void) {
 }
 
 TEST(a_burst_fills_a_batch_at_once_but_not_a_small_pool) {
-    const uint32_t cases[][2] = {{1000, MAX_NUM_SEQS}, {20, 20}, {2, FLEET_MIN_UNSTARTED}};
+    const uint32_t cases[][2] = {{1000, MAX_NUM_SEQS}, {20, 20}, {1, FLEET_MIN_WAITING}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         open_world(cases[i][0]);
         send_requests(100);
         assert_int_equal(world.workers[0].sequences.n, cases[i][1]);
         close_world();
     }
-}
-
-TEST(lost_jobs_go_first_and_three_losses_fail_them) {
-    open_world(2);
-    send_requests(100);
-    for (int loss = 0; loss < FLEET_MAX_LOSSES; loss++) {
-        for (uint32_t i = 0; i < FLEET_MIN_UNSTARTED; i++) assert_int_equal(world.workers[0].sequences.at[i].client, i);
-        kill_worker(world.workers, true);
-        start_worker(world.workers, 2);
-        run_ticks(1);
-    }
-    for (uint32_t i = 0; i < 100; i++)
-        assert_int_equal(world.clients[i].state, i < FLEET_MIN_UNSTARTED ? FAILED : OPEN);
-    assert_int_equal(world.clients[0].failure, FLEET_BROKEN);
-    close_world();
 }
 
 TEST(jobs_time_out_only_while_there_is_no_worker) {
@@ -304,7 +293,7 @@ TEST(every_token_arrives_once_through_any_faults) {
             for (size_t i = 0; i < w->sequences.n; i++) w->sequences.at[i].paused = false;
         run_ticks(400);
         for (const client *c = world.clients; c < world.clients + world.n_sent; c++)
-            if (c->state == OPEN || (c->state == FAILED && c->job.n_losses < FLEET_MAX_LOSSES))
+            if (c->state == OPEN || c->state == FAILED)
                 fail_msg("seed %d: request %d did not finish", (int)seed, (int)c->submit.seed);
         assert_int_equal(world.n_loads, 1);
         n_failovers += fleet_count(world.fleet).failovers;
@@ -317,7 +306,6 @@ int main(void) {
     log_setup("test", LOG_LEVEL_ERROR);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_burst_fills_a_batch_at_once_but_not_a_small_pool),
-        cmocka_unit_test(lost_jobs_go_first_and_three_losses_fail_them),
         cmocka_unit_test(jobs_time_out_only_while_there_is_no_worker),
         cmocka_unit_test(every_token_arrives_once_through_any_faults),
     };

@@ -28,7 +28,6 @@ def test_nothing_is_served_before_a_usable_worker():
         assert rig.http.post(COMPLETIONS, json={"prompt": "a"}).status_code == 503
         assert rig.get("/admin/status")["model"] is None
         rig.add_worker()
-        rig.add_worker("--name", "another", state="refused")
         assert rig.health() == 200 and rig.post(COMPLETIONS, prompt="a")["model"] == "sim"
 
 
@@ -41,8 +40,8 @@ def test_a_client_may_leave_in_any_state(stream):
         for seed, n in zip(seeds, (1, 1, 20), strict=True):
             connections.append(rig.send_raw(CHAT, {"messages": HELLO, "seed": seed, "n": n, "stream": stream}))
             wait_for(lambda seed=seed: rig.submits(seed))
-        wait_for(lambda: [rig.requests()[state] for state in ("running", "waiting", "queued")] == [2, 8, 12])
-        for connection, seed, n_submitted in reversed([*zip(connections, seeds, (1, 1, 8), strict=True)]):
+        wait_for(lambda: [rig.requests()[state] for state in ("running", "waiting", "queued")] == [2, 2, 18])
+        for connection, seed, n_submitted in reversed([*zip(connections, seeds, (1, 1, 2), strict=True)]):
             connection.close()
             wait_for(lambda seed=seed, n=n_submitted: rig.controls(seed) == ["cancel"] * n)
         wait_for(lambda: [rig.requests()[state] for state in ("running", "waiting", "queued")] == [0, 0, 0])
@@ -114,7 +113,7 @@ def test_a_request_that_kills_three_workers_fails():
         for _ in range(4):
             rig.add_worker()
         response = rig.http.post(COMPLETIONS, json={"prompt": "a", "seed": rig.script(fault="exit", at=0)})
-        assert response.status_code == 500 and "Three workers" in response.text
+        assert response.status_code == 500 and "keep being lost" in response.text
         assert len(rig.get("/admin/workers")) == 1
 
 
