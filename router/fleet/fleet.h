@@ -97,6 +97,7 @@ struct fleet_worker {
     fleet_model *serves;     /* NULL until it has been ready. */
     fleet_job_list jobs;     /* In the order of submission. */
     fleet_job_list unproven; /* Those with fewer than FLEET_PROOF_OUTPUTS. */
+    uint64_t last_ordinal;
     uint64_t id_hash;
     Pb__Phase phase;
     bool drain_asked;
@@ -142,7 +143,7 @@ struct fleet_job {
     uint64_t id; /* New for each submission, so that nothing from an earlier one is taken for it. */
     fair_ticket ticket;
     uint32_t n_pages, n_uncached; /* What it is expected to take at its worker, */
-    uint64_t sent_at_step;        /* whose load does not show it at once. */
+    uint64_t ordinal;             /* whose load includes it once `submitted` reaches this. */
     uint32_t n_outputs;           /* With tokens, from that worker. */
     uint32_t n_losses, blame;     /* Since it was last proven. */
     bool is_fresh;                /* It has never started. */

@@ -11,9 +11,9 @@ _Static_assert(LINK_PARTITION_BYTES == PREFIX_PARTITION_BYTES, "a partition is h
 /* What a tenant is charged, in tokens of prefill. A cached token is not computed, but it holds memory. */
 enum { JOB_COST = 16, OUTPUT_TOKEN_COST = 4, CACHED_TOKENS_PER_COST = 10 };
 
-/* A job fails once it has been the only one in doubt at three deaths, or six silences, with no proof in between. The
- * last limit is for one that gets a little further each time. */
-enum { BLAME_FOR_DEATH = 2, BLAME_FOR_SILENCE = 1, MAX_BLAME = 6, MAX_FAILOVERS = 128 };
+/* A job fails once it has been the only one in doubt at three deaths, with no proof in between. A silence counts for
+ * half, and so does a loss after it had yielded a token there. The last limit is for one that is proven each time. */
+enum { BLAME_FOR_DEATH = 4, MAX_BLAME = 3 * BLAME_FOR_DEATH, MAX_FAILOVERS = 128 };
 
 static bool is_proven(const fleet_job *job) { return job->n_outputs >= FLEET_PROOF_OUTPUTS; }
 
@@ -127,7 +127,7 @@ static void note_loss(fleet_job *job, recall_cause cause, bool is_alone_in_doubt
     job->n_failovers++;
     if (cause == RECALL_UNREACHED) return;
     if (is_alone_in_doubt || job_is_suspect(job))
-        job->blame += cause == RECALL_DEAD ? BLAME_FOR_DEATH : BLAME_FOR_SILENCE;
+        job->blame += BLAME_FOR_DEATH / (cause == RECALL_SILENT ? 2 : 1) / (job->n_outputs ? 2 : 1);
     job->n_losses++;
 }
 
@@ -197,7 +197,7 @@ static void assign(fleet *f, fleet_job *job, const placement *p) {
     job->state = FLEET_JOB_ASSIGNED;
     job->n_pages = p->n_pages;
     job->n_uncached = p->n_uncached;
-    job->sent_at_step = w->load.steps;
+    job->ordinal = w->last_ordinal = MAX(w->last_ordinal, w->load.submitted) + 1;
     job->n_outputs = 0;
     TAILQ_INSERT_TAIL(&w->jobs, job, next);
     TAILQ_INSERT_TAIL(&w->unproven, job, next_unproven);

@@ -21,7 +21,6 @@ enum {
     QUIET_TICKS = 4,           /* A worker that has been silent for longer may be frozen. */
     LIKELY_MAX_OUTPUT = 8192,  /* Clients ask for far more output than they use. */
     SIGN_OF_LIFE_MS = 100,     /* Workers that die together are all found dead within this. */
-    STEPS_UNTIL_REPORTED = 2,  /* A job arrives during one step, and is in the load after the next. */
     STEPS_OF_WAITING_WORK = 2, /* Keeps every step full. */
 };
 
@@ -41,7 +40,7 @@ static outlook look_at(const fleet_worker *w) {
         if (job->started && job->paused) continue;
         o.has_unproven = true;
         o.has_suspect |= job_is_suspect(job);
-        if (job->started || load->steps >= job->sent_at_step + STEPS_UNTIL_REPORTED) continue;
+        if (job->started || load->submitted >= job->ordinal) continue;
         o.n_waiting++;
         o.pages += job->n_pages;
         o.waiting_tokens += job->n_uncached;

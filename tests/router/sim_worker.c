@@ -136,6 +136,7 @@ static void send_card(simulator *sim) {
 static void accept_request(simulator *sim, Pb__ToWorker *message) {
     request *r = mem_zalloc(1, sizeof *r);
     r->message = message;
+    sim->load.submitted++;
     r->n_output = message->submit->n_tokens - message->submit->n_prompt;
     if (sim->settings.scripts) {
         char *path = mem_printf("%s/%lld.json", sim->settings.scripts, (long long)message->submit->seed);
@@ -248,7 +249,7 @@ static bool step(simulator *sim) {
         n_over += r->over;
     }
     sim->load.running = sim->load.reserved_pages = MIN(sim->requests.n, sim->load.pages) - n_over;
-    sim->load.waiting = sim->requests.n - n_over - sim->load.running;
+    sim->load.waiting_pages = sim->load.waiting = sim->requests.n - n_over - sim->load.running;
     if (!sim->outputs.n) return false;
     sim->load.steps++;
     Pb__Step done = {PROTOBUF_C_MESSAGE_INIT(&pb__step__descriptor), .n_outputs = sim->outputs.n,

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     link_peer peer; /* 0 while it is dead. */
     bool frozen, owes_card;
+    uint64_t n_submitted;
     uint32_t pages; /* A sequence takes one. */
     VEC(sequence) sequences;
 } worker;
@@ -62,6 +63,7 @@ static bool deliver(void *context, link_peer to, const Pb__ToWorker *message) {
     if (message->body_case == PB__TO_WORKER__BODY_CONTROL) obey(w, message->control);
     if (message->body_case != PB__TO_WORKER__BODY_SUBMIT) return true;
     const Pb__Submit *submit = message->submit;
+    w->n_submitted++;
     uint32_t n_output = submit->n_tokens - submit->n_prompt;
     assert_int_equal(n_output, world.clients[submit->seed].n_received);
     for (uint32_t i = 0; i < n_output; i++) assert_int_equal(submit->tokens[N_PROMPT + i], token_at(submit->seed, i));
@@ -91,6 +93,7 @@ static void say(const worker *w, Pb__ToRouter__BodyCase kind, void *body) {
 static void say_status_and_card(worker *w) {
     Pb__Load load = PB__LOAD__INIT;
     load.pages = w->pages;
+    load.submitted = w->n_submitted;
     for (size_t i = 0; i < w->sequences.n; i++) load.reserved_pages += w->sequences.at[i].started;
     load.running = load.reserved_pages;
     load.waiting_pages = load.waiting = w->sequences.n - load.running;

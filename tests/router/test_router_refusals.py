@@ -155,12 +155,12 @@ def test_the_queue_and_the_body_have_limits():
     with Rig("--max-queued-requests", "5", "--max-body-bytes", "64K", "--max-queued-bytes", "5M") as rig:
         rig.add_worker("--max-running", "1", "--max-model-len", "100000")
         error_of(rig.http.post(COMPLETIONS, json={"prompt": "a" * 70_000}), 413)
-        held = {"prompt": "a", "n": 14, "seed": rig.script(fault="hold", at=0), "stream": True}
+        held = {"prompt": "a", "n": 8, "seed": rig.script(fault="hold", at=0), "stream": True}
         with rig.http.stream("POST", COMPLETIONS, json=held):
             wait_for(lambda: rig.requests()["queued"] == 5)
             error_of(response := rig.http.post(COMPLETIONS, json={"prompt": "a"}), 503)
             assert int(response.headers["retry-after"]) > 0
-        wait_for(lambda: rig.requests()["cancelled"] == 14)
+        wait_for(lambda: rig.requests()["cancelled"] == 8)
         endless = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
         assert "stream" in error_of(rig.http.post(CHAT, json=endless), 503)["message"]
         assert rig.post(COMPLETIONS, prompt="a")["usage"]["completion_tokens"] == 16
