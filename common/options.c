@@ -137,7 +137,7 @@ static void print_default(const option *o, const void *field, FILE *out) {
         fprintf(out, " Default: %.*s.", len, word ? word : "");
     }
     if (o->type == OPTION_LIST) fputs(" May be repeated.", out);
-    if (o->type == OPTION_INT && *(const int *)field) fprintf(out, " Default: %d.", *(const int *)field);
+    if (o->type == OPTION_INT && *(const int *)field > 0) fprintf(out, " Default: %d.", *(const int *)field);
     if (o->type == OPTION_REAL && *(const double *)field > 0) fprintf(out, " Default: %g.", *(const double *)field);
     if (o->type == OPTION_TEXT && *(char *const *)field) fprintf(out, " Default: %s.", *(char *const *)field);
     if (o->type == OPTION_BYTES && *(const uint64_t *)field)

@@ -1,6 +1,11 @@
-/* The ZeroMQ link between a router, which listens, and its workers, which dial and redial for as long as it takes.
- * One thread uses an end. No call blocks, and a message that was accepted is lost only with its connection: queues
- * have no high-water mark, since the requests in flight already bound what either side sends. */
+/* The ZeroMQ link between routers, which listen, and workers, which dial (proto/dialer.h). This is the router's end,
+ * and what both share. One thread uses an end. No call blocks, and a message that was accepted is lost only with its
+ * connection. A connection that has been silent for LINK_TIMEOUT_MS is closed.
+ *
+ * An address is one of
+ *   ipc://PATH       in an existing folder that belongs to this user and is closed to all others;
+ *   tcp://HOST:PORT  with a name, an IPv4 address or an [IPv6] address; a router also takes * and port 0. It needs the
+ *                    cluster key, from which both sides prove themselves and encrypt (CURVE). */
 #pragma once
 
 #include "common/error.h"
@@ -8,7 +13,9 @@
 
 #include <zmq.h>
 
-#define LINK_PROTOCOL 1                    /* Status.protocol */
+#define LINK_TIMEOUT_MS 5000
+#define LINK_MIN_KEY_BYTES 16
+#define LINK_PROTOCOL 2                    /* Status.protocol */
 #define LINK_MAX_MESSAGE_BYTES (256 << 20) /* A peer that sends more is disconnected. A Card is the largest. */
 
 /* The limits that ballast.proto states for a Submit. */
@@ -21,27 +28,26 @@
 
 typedef struct link_end link_end;
 
-/* Names one connection to a router's end; a worker that redials is a new peer. A worker's only peer is LINK_ROUTER. */
+/* Names one connection, and is never used for another: a worker that redials is a new peer at both ends. */
 typedef uint32_t link_peer;
-#define LINK_ROUTER 0
 
-/* address is ipc://PATH, in an existing folder that belongs to this user and is closed to all others. */
-link_end *link_listen(const char *address, errmsg *err);
-link_end *link_dial(const char *address, errmsg *err);
+/* key may be NULL for ipc. A process has one end on TCP at a time. */
+link_end *link_listen(const char *address, const char *key, errmsg *err);
 void link_free(link_end *end); /* Accepts NULL. Discards what is still queued. */
 
-/* Both return false, having sent nothing, if the peer is not connected. */
+/* Returns false, having sent nothing, if the peer is not connected. */
 bool link_send(link_end *end, link_peer to, const ProtobufCMessage *message);
-bool link_send_packed(link_end *end, link_peer to, const void *bytes, size_t n_bytes);
 
 typedef struct {
     enum {
         LINK_MESSAGE,
-        LINK_GARBLED, /* Bytes that are not a message. */
-        LINK_DROPPED, /* The connection is gone. Messages that it had already delivered may still follow. */
+        LINK_GARBLED,   /* Bytes that are not a message. */
+        LINK_DROPPED,   /* The connection is gone. At a router, messages that it had delivered may still follow. */
+        LINK_CONNECTED, /* At a worker only. */
     } kind;
     link_peer peer;
-    union { /* For LINK_MESSAGE, else NULL. The caller releases it with link_message_free. */
+    const char *address; /* For LINK_CONNECTED. It lasts until the next event. */
+    union {              /* For LINK_MESSAGE, else NULL. The caller releases it with link_message_free. */
         ProtobufCMessage *message;
         Pb__ToRouter *to_router; /* At an end that listens. */
         Pb__ToWorker *to_worker; /* At an end that dials. */

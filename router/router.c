@@ -163,7 +163,7 @@ static bool start(router *r, errmsg *err) {
     fleet_config waits = {.worker_wait_ns = config->worker_wait_seconds * SECOND_NS,
                           .max_queue_ns = config->max_queue_seconds * SECOND_NS};
     /* The port comes first: a second router that fails on it has not yet taken the first one's link. */
-    return listen_for_clients(r, err) && (r->wire = wire_new(r->base, config->link, waits, err)) &&
+    return listen_for_clients(r, err) && (r->wire = wire_new(r->base, config->link, config->cluster_key, waits, err)) &&
            (r->api = api_new(r->base, config, r->http, wire_fleet(r->wire), err));
 }
 

@@ -8,6 +8,7 @@
 
 typedef struct {
     const char *link; /* Where workers dial: see proto/link.h. The caller sets it; it is not in router_options. */
+    const char *cluster_key; /* Likewise. May be NULL for ipc. */
     const char *host;
     int port; /* 0 takes any free one. */
     access_config access;

@@ -28,6 +28,13 @@ typedef struct {
     bool prefix_caching;
     int step_timeout_seconds;
 
+    /* Its place, which is not in worker_options. */
+    option_list routers;
+    const char *cluster_key; /* May be NULL if no router is on TCP. */
+    int drain_seconds;
+    int first_gpu;
+    uint64_t host_memory_limit; /* 0 for all that is available. */
+
     /* Not options: for tests. */
     bool skip_self_check;
     drafter *only_drafter;

@@ -5,25 +5,38 @@
 
 #include <dlfcn.h>
 
-bool device_open_backend(device *dev, const op_backend *ops, int n_threads, errmsg *err) {
-    *dev = (device){.ops = ops, .options = {.n_threads = n_threads}};
+static bool open_with(device *dev, const op_backend *ops, op_options options, errmsg *err) {
+    *dev = (device){.ops = ops, .options = options};
     dev->handle = ops->open(&dev->options, &dev->info, err);
     return dev->handle;
 }
 
-static bool open_cuda(device *dev, int n_threads, errmsg *err) {
+bool device_open_backend(device *dev, const op_backend *ops, int n_threads, errmsg *err) {
+    return open_with(dev, ops, (op_options){.n_threads = n_threads}, err);
+}
+
+static bool open_cuda(device *dev, int gpu, int n_threads, errmsg *err) {
     void *library = dlopen("libballast-cuda.so", RTLD_NOW | RTLD_LOCAL);
     const op_backend *(*backend)(void) = library ? dlsym(library, "op_backend_cuda") : NULL;
     if (!backend) return err_set(err, "the CUDA back end did not load (%s)", dlerror());
-    if (device_open_backend(dev, backend(), n_threads, err)) return true;
+    if (open_with(dev, backend(), (op_options){.index = gpu, .n_threads = n_threads}, err)) return true;
     dlclose(library); /* cuBLASLt holds over 100 MiB, which a CPU's budget does not count. */
     return false;
 }
 
-bool device_open(device *dev, int kind, int n_threads, errmsg *err) {
+static bool has_first_gpu(void) {
+    device first = {0};
+    errmsg unused;
+    bool opened = open_cuda(&first, 0, 1, &unused);
+    device_close(&first);
+    return opened;
+}
+
+bool device_open(device *dev, int kind, int gpu, int n_threads, errmsg *err) {
     if (kind != DEVICE_CPU) {
-        if (open_cuda(dev, n_threads, err)) return true;
+        if (open_cuda(dev, gpu, n_threads, err)) return true;
         if (kind == DEVICE_CUDA) return err_prefix(err, "--device cuda");
+        if (gpu && has_first_gpu()) return err_prefix(err, "each replica and each rank needs a GPU of its own");
         log_info("not using a GPU: %s", err->text);
     }
     return device_open_backend(dev, op_backend_cpu(), n_threads, err);

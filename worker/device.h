@@ -11,6 +11,7 @@ typedef struct {
 } device;
 
 bool device_open_backend(device *dev, const op_backend *ops, int n_threads, errmsg *err);
-/* kind is DEVICE_AUTO, DEVICE_CPU or DEVICE_CUDA. With DEVICE_AUTO, says why it is not using a GPU. */
-bool device_open(device *dev, int kind, int n_threads, errmsg *err);
+/* kind is DEVICE_AUTO, DEVICE_CPU or DEVICE_CUDA. DEVICE_AUTO takes the CPU, and says why, if the machine has no GPU;
+ * it fails if there are GPUs and the one asked for is not among them. */
+bool device_open(device *dev, int kind, int gpu, int n_threads, errmsg *err);
 void device_close(device *dev); /* Releases all that was allocated on it. Accepts a zeroed one. */

@@ -40,6 +40,8 @@ static bool plan_memory(budget *b, const worker_config *config, const model_conf
                         const device *dev, errmsg *err) {
     uint64_t weight_bytes, available = dev->info.memory_bytes;
     if ((dev->info.host_memory || dev->info.unified) && !host_memory_available("", &available, err)) return false;
+    if ((dev->info.host_memory || dev->info.unified) && config->host_memory_limit)
+        available = MIN(available, config->host_memory_limit);
     return weights_measure(dev, model, files, mtp, &weight_bytes, err) &&
            budget_plan(b, config, model, dev, mtp, weight_bytes, available, err);
 }

@@ -1,180 +1,156 @@
-/* The step loop holds the link, except while a step runs. A second thread then sends the heartbeats, so that a busy
- * worker does not look dead; and it ends the process when the loop stops turning, so that a hung one does not look
- * alive. */
+/* The step loop holds the link, except while a step runs. A second thread then sends the heartbeats and keeps a drain's
+ * deadline, so that a busy worker does not look dead; and it ends the process when steps stop, so that a hung one does
+ * not look alive. */
 #include "worker/worker.h"
 
 #include "common/log.h"
 #include "common/util.h"
-#include "worker/engine.h"
+#include "proto/dialer.h"
+#include "worker/switchboard.h"
 
 #include <inttypes.h>
 #include <pthread.h>
-#include <stdatomic.h>
 #include <sys/random.h>
 #include <unistd.h>
 
-enum { HEARTBEAT_MS = 250, CPU_STEP_TIMEOUT_SECONDS = 600, GPU_STEP_TIMEOUT_SECONDS = 60 };
+enum { CPU_STEP_TIMEOUT_SECONDS = 600, GPU_STEP_TIMEOUT_SECONDS = 60, STOPPING_WAIT_MS = 20 };
 
 typedef struct {
+    const worker_config *config;
+    worker_vitals *vitals;
     device dev;
     engine *engine;
+    char id[16], host[HOST_NAME_MAX + 1];
     int step_timeout_seconds;
-    atomic_uint n_turns;
-    atomic_bool stopping;
-    bool refused;
+    atomic_uint n_advances; /* Turns of the loop that ran a step, or had no work. */
+    atomic_bool is_over;
 
     pthread_mutex_t lock; /* Guards the rest. */
-    link_end *link;
-    bool card_wanted;
-    bool introduced;
-    uint64_t heartbeat_due_ns;
-    Pb__Load load;
-    char id[16], host[HOST_NAME_MAX + 1];
+    dialer *dialer;
+    switchboard *switchboard;
+    int n_stop_orders; /* That it has acted on. */
 } worker;
 
-static bool send_body(worker *w, Pb__ToRouter__BodyCase kind, const void *body) {
-    Pb__ToRouter message = PB__TO_ROUTER__INIT;
-    message.body_case = kind;
-    message.status = (Pb__Status *)body; /* Every member of the union is a pointer. */
-    return link_send(w->link, LINK_ROUTER, &message.base);
+static void send_message(void *context, link_peer to, const Pb__ToRouter *message) {
+    dialer_send(((worker *)context)->dialer, to, &message->base);
 }
 
-static void send_heartbeat(worker *w) {
-    if (w->introduced && clock_ns() < w->heartbeat_due_ns) return;
-    Pb__Status status = PB__STATUS__INIT;
-    status.protocol = LINK_PROTOCOL;
-    status.id = w->id;
-    status.host = w->host;
-    status.pid = (uint32_t)getpid();
-    status.device = w->dev.info.name;
-    status.load = &w->load;
-    w->introduced = send_body(w, PB__TO_ROUTER__BODY_STATUS, &status);
-    w->heartbeat_due_ns = clock_ns() + HEARTBEAT_MS * MS_NS;
+/* What is due with time, whichever thread has the lock. Returns false once the worker should exit. */
+static bool tick(worker *w) {
+    uint64_t now_ns = clock_ns();
+    for (; w->n_stop_orders < w->vitals->n_stop_orders; w->n_stop_orders++)
+        switchboard_stop(w->switchboard, w->n_stop_orders ? 0 : w->config->drain_seconds, now_ns);
+    switchboard_tick(w->switchboard, now_ns);
+    w->vitals->is_serving = switchboard_is_serving(w->switchboard);
+    return !switchboard_has_stopped(w->switchboard, now_ns);
+}
+
+static void exit_as_hung(const worker *w) {
+    w->vitals->is_hung =
+        true; /* A probe sees this even if what blocks the loop, such as a full log, blocks the rest. */
+    log_error("a step has taken over %d s (--step-timeout); exiting as hung", w->step_timeout_seconds);
+    _exit(WORKER_LOST);
 }
 
 /* Counts its own ticks, not the clock's, so that a process that was suspended is not taken for hung. */
 static void *watch(void *context) {
     worker *w = context;
-    unsigned n_turns = 0;
-    for (int stuck_ms = 0; !w->stopping; usleep(HEARTBEAT_MS * 1000)) {
-        stuck_ms = w->n_turns == n_turns ? stuck_ms + HEARTBEAT_MS : 0;
-        n_turns = w->n_turns;
-        if (stuck_ms > w->step_timeout_seconds * 1000) {
-            log_error("a step has taken over %d s (--step-timeout); exiting as hung", w->step_timeout_seconds);
-            _exit(WORKER_LOST);
-        }
+    unsigned n_advances = 0;
+    for (int stuck_ms = 0; !w->is_over; usleep(SWITCHBOARD_HEARTBEAT_MS * 1000)) {
+        stuck_ms = w->n_advances == n_advances ? stuck_ms + SWITCHBOARD_HEARTBEAT_MS : 0;
+        n_advances = w->n_advances;
+        if (stuck_ms > w->step_timeout_seconds * 1000) exit_as_hung(w);
         if (pthread_mutex_trylock(&w->lock)) continue;
-        send_heartbeat(w);
+        if (!tick(w) && stuck_ms) _exit(WORKER_STOPPED); /* Nobody waits for the step under way. */
         pthread_mutex_unlock(&w->lock);
     }
     return NULL;
 }
 
-static void submit(worker *w, const Pb__Submit *message) {
-    errmsg err;
-    if (engine_submit(w->engine, message, &err)) return;
-    Pb__Output output = PB__OUTPUT__INIT, *outputs = &output;
-    output.id = message->id;
-    output.finish = PB__OUTPUT__FINISH__ERROR;
-    output.error = err.text;
-    Pb__Step step = PB__STEP__INIT;
-    step.n_outputs = 1;
-    step.outputs = &outputs;
-    step.load = &w->load;
-    send_body(w, PB__TO_ROUTER__BODY_STEP, &step);
+static bool is_wanted(const worker *w, errmsg *err) {
+    const char *reason;
+    size_t n_refusals = switchboard_n_refusals(w->switchboard, &reason);
+    if (!n_refusals || n_refusals < dialer_n_routers(w->dialer)) return true;
+    return err_set(err, "no router can use this worker: %s", reason);
 }
 
-static void handle(worker *w, const Pb__ToWorker *message, errmsg *err) {
-    switch (message->body_case) {
-    case PB__TO_WORKER__BODY_CARD_REQUEST: w->card_wanted = true; break;
-    case PB__TO_WORKER__BODY_SUBMIT: submit(w, message->submit); break;
-    case PB__TO_WORKER__BODY_CONTROL: engine_control(w->engine, message->control->id, message->control->action); break;
-    case PB__TO_WORKER__BODY_CACHE_RESET:
-        engine_reset_cache(w->engine);
-        send_body(w, PB__TO_ROUTER__BODY_CACHE_RESET, message->cache_reset);
-        break;
-    case PB__TO_WORKER__BODY_REFUSAL:
-        w->refused = true;
-        err_set(err, "the router cannot use this worker: %s", message->refusal->reason);
-        break;
-    default: log_warn("ignored a message of an unknown kind from the router");
-    }
+/* Sends a step's outputs, or else waits for something to do. Then takes what the routers have sent. */
+static void talk(worker *w, const Pb__Step *step) {
+    if (step)
+        switchboard_deliver(w->switchboard, step);
+    else
+        dialer_wait(w->dialer, w->n_stop_orders ? STOPPING_WAIT_MS : SWITCHBOARD_HEARTBEAT_MS);
+    if (step || !switchboard_has_work(w->switchboard)) w->n_advances++;
+    for (link_event event; dialer_receive(w->dialer, &event); link_message_free(event.message))
+        switchboard_take(w->switchboard, &event, clock_ns());
 }
 
-static void forget_router(worker *w) {
-    Pb__Load load = engine_load(w->engine);
-    if (load.running + load.waiting) log_warn("lost the router; dropping its %u requests", load.running + load.waiting);
-    engine_cancel_all(w->engine);
-    w->introduced = false;
-}
-
-/* A lost router's last messages may follow the news of its loss, so its requests are dropped at the end. The card goes
- * after that: a new router submits nothing before it has one. */
-static void receive(worker *w, errmsg *err) {
-    bool dropped = false;
-    for (link_event event; link_receive(w->link, &event); link_message_free(event.message)) {
-        if (event.kind == LINK_MESSAGE) handle(w, event.to_worker, err);
-        if (event.kind == LINK_GARBLED) log_warn("ignored a garbled message from the router");
-        dropped |= event.kind == LINK_DROPPED;
-    }
-    if (dropped) forget_router(w);
-    if (w->card_wanted) send_body(w, PB__TO_ROUTER__BODY_CARD, engine_card(w->engine));
-    w->card_wanted = false;
-}
-
-static void await_message(worker *w) {
-    zmq_pollitem_t items[LINK_N_POLL_ITEMS];
-    link_poll_items(w->link, items);
-    zmq_poll(items, LINK_N_POLL_ITEMS, w->introduced ? HEARTBEAT_MS : HEARTBEAT_MS / 5);
-}
-
-/* Returns when the device is lost, or the router refuses the worker. */
-static void serve(worker *w, errmsg *err) {
-    for (Pb__Step *step = NULL;; w->n_turns++) {
+static int serve(worker *w, errmsg *err) {
+    for (Pb__Step *step = NULL;;) {
         pthread_mutex_lock(&w->lock);
-        if (!step) await_message(w);
-        if (step && w->introduced) send_body(w, PB__TO_ROUTER__BODY_STEP, step);
-        receive(w, err);
-        w->load = engine_load(w->engine);
-        send_heartbeat(w);
+        talk(w, step);
+        bool goes_on = tick(w), wanted = is_wanted(w, err);
         pthread_mutex_unlock(&w->lock);
-        if (w->refused || !engine_step(w->engine, &step, err)) return;
+        if (!goes_on) return WORKER_STOPPED;
+        if (!wanted) return engine_load(w->engine).steps ? WORKER_LOST : WORKER_DID_NOT_START;
+        if (!engine_step(w->engine, &step, err)) return WORKER_LOST;
     }
 }
 
-static bool start(worker *w, const worker_config *config, const char *router_address, errmsg *err) {
+static bool load(worker *w, errmsg *err) {
+    const worker_config *config = w->config;
     uint64_t start_ns = clock_ns();
-    if (!(w->link = link_dial(router_address, err))) return false;
-    if (!device_open(&w->dev, config->device, config->n_threads, err)) return false;
+    if (!device_open(&w->dev, config->device, config->first_gpu, config->n_threads, err)) return false;
     log_info("loading %s on %s", config->model, w->dev.info.name);
     if (!(w->engine = engine_new(config, &w->dev, err))) return false;
     const Pb__Card *card = engine_card(w->engine);
     log_info("loaded in %.1f s: context %u, fingerprint %s", (double)(clock_ns() - start_ns) / SECOND_NS,
              card->max_model_len, card->fingerprint);
-
-    uint32_t random = 0;
-    CHECK(getrandom(&random, sizeof random, 0) == sizeof random);
-    snprintf(w->id, sizeof w->id, "w-%08" PRIx32, random);
-    gethostname(w->host, sizeof w->host - 1);
-    w->load = engine_load(w->engine);
     w->step_timeout_seconds = config->step_timeout_seconds ? config->step_timeout_seconds
                               : w->dev.info.host_memory    ? CPU_STEP_TIMEOUT_SECONDS
                                                            : GPU_STEP_TIMEOUT_SECONDS;
     return true;
 }
 
-int worker_run(const worker_config *config, const char *router_address, errmsg *err) {
-    worker w = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    bool started = start(&w, config, router_address, err);
-    if (started) {
+static Pb__Status make_identity(worker *w) {
+    uint32_t random = 0;
+    CHECK(getrandom(&random, sizeof random, 0) == sizeof random);
+    snprintf(w->id, sizeof w->id, "w-%08" PRIx32, random);
+    gethostname(w->host, sizeof w->host - 1);
+    Pb__Status identity = PB__STATUS__INIT;
+    identity.id = w->id;
+    identity.host = w->host;
+    identity.pid = (uint32_t)getpid();
+    identity.device = w->dev.info.name;
+    return identity;
+}
+
+static bool start(worker *w, errmsg *err) {
+    const worker_config *config = w->config;
+    if (!load(w, err)) return false;
+    if (!(w->dialer = dialer_new(config->routers.at, config->routers.n, config->cluster_key, err))) return false;
+    switchboard_config board = {w, send_message, make_identity(w), config->drain_seconds};
+    w->switchboard = switchboard_new(w->engine, &board);
+    w->vitals->is_loaded = true;
+    return true;
+}
+
+int worker_run(const worker_config *config, worker_vitals *vitals, errmsg *err) {
+    worker w = {.config = config, .vitals = vitals, .lock = PTHREAD_MUTEX_INITIALIZER};
+    int status = WORKER_DID_NOT_START;
+    if (start(&w, err)) {
         pthread_t watchdog;
         CHECK(!pthread_create(&watchdog, NULL, watch, &w));
-        serve(&w, err);
-        w.stopping = true;
+        status = serve(&w, err);
+        w.is_over = true;
+        pthread_mutex_lock(&w.lock); /* The watchdog now leaves the link alone, so the routers need not wait for it. */
+        dialer_free(w.dialer);
+        vitals->is_serving = false;
         pthread_join(watchdog, NULL);
+        pthread_mutex_unlock(&w.lock);
     }
-    link_free(w.link);
+    switchboard_free(w.switchboard);
     engine_free(w.engine);
     device_close(&w.dev);
-    return started && (!w.refused || w.load.steps) ? WORKER_LOST : WORKER_DID_NOT_START;
+    return status;
 }

@@ -1,13 +1,24 @@
-/* A worker process: an engine, and the loop that joins it to a router. */
+/* A worker process: an engine, and the loop that joins it to its routers. */
 #pragma once
 
 #include "worker/config.h"
 
+#include <stdatomic.h>
+
 enum {
-    WORKER_DID_NOT_START = 1, /* It could not load the model, or the router could not use it. */
+    WORKER_STOPPED = 0,
+    WORKER_DID_NOT_START = 1, /* It could not load the model, or no router could use it. */
     WORKER_LOST = 3,          /* Its device failed or hung. Another worker may do better. */
 };
 
-/* Loads the model, dials the router and serves until the process is ended. Returns an exit status on failure. A worker
- * keeps nothing that a router cannot send again, so any signal may end it. */
-int worker_run(const worker_config *config, const char *router_address, errmsg *err);
+/* What a worker shares with the process's other threads and its signal handlers. It starts zeroed. */
+typedef struct {
+    atomic_int n_stop_orders; /* Set from outside. The first starts a drain, and a second ends its wait. */
+    atomic_bool is_loaded;    /* Until then it holds no request, and heeds no order to stop. */
+    atomic_bool is_serving;   /* A router uses it, and it is not draining. */
+    atomic_bool is_hung;      /* It has had work, and finished no step, for the step timeout. */
+} worker_vitals;
+
+/* Loads the model, dials the routers and serves until it is stopped or fails. Returns the exit status. A worker keeps
+ * nothing that a router cannot send again, so any signal may end it. */
+int worker_run(const worker_config *config, worker_vitals *vitals, errmsg *err);

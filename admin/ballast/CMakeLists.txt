@@ -1,1 +1,2 @@
-ballast_program(ballast SOURCES main.c parity_command.c supervisor.c LIBS hub router worker PkgConfig::jansson)
+ballast_program(ballast SOURCES cluster_options.c main.c parity_command.c probes.c roles.c supervisor.c
+  LIBS hub router worker PkgConfig::event PkgConfig::jansson)

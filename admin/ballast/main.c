@@ -1,9 +1,12 @@
 /* ballast: the server's command line. */
+#include "admin/ballast/cluster_options.h"
 #include "admin/ballast/parity_command.h"
+#include "admin/ballast/probes.h"
 #include "admin/ballast/supervisor.h"
 #include "common/log.h"
 #include "common/util.h"
 #include "model/checkpoint/hub.h"
+#include "proto/dialer.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -12,25 +15,26 @@ enum { EXIT_USAGE = 2 };
 
 typedef struct {
     const char *name, *usage, *summary;
+    const option *cluster_options;
     bool routes, works, compares;
 } command;
 
+typedef struct {
+    cluster_config cluster;
+    router_config router;
+    worker_config worker;
+    parity_config parity;
+} settings;
+
 static const command commands[] = {
-    {"serve", "[MODEL] [options]", "Serve a model: start a router and a worker, and restart either if it dies.",
-     .routes = true, .works = true},
-    {"router", "--link ADDRESS [options]", "Run only the router, which takes HTTP requests.", .routes = true},
-    {"worker", "[MODEL] --router ADDRESS [options]", "Run only a worker, which computes for a router.", .works = true},
+    {"serve", "[MODEL] [options]", "Serve a model: start a router and its workers, and restart any that dies.",
+     replica_options, .routes = true, .works = true},
+    {"router", "--link ADDRESS [options]", "Run only the router, which takes HTTP requests.", lone_router_options,
+     .routes = true},
+    {"worker", "[MODEL] --router ADDRESS [options]", "Run only a worker, which computes for routers.",
+     lone_worker_options, .works = true},
     {"parity", "[MODEL] --reference FILE [options]", "Compare a model's logits with a reference file.", .works = true,
      .compares = true},
-};
-
-static const option router_link[] = {
-    {"link", OPTION_TEXT, 0, "ADDRESS", "Where workers dial: ipc://PATH, in a folder private to this user.", 0, 0},
-    {0},
-};
-static const option worker_link[] = {
-    {"router", OPTION_TEXT, 0, "ADDRESS", "The router's --link.", 0, 0},
-    {0},
 };
 
 static void print_commands(FILE *out) {
@@ -53,19 +57,56 @@ static int usage_error(const command *c, const char *text) {
     return EXIT_USAGE;
 }
 
+static int failure(const errmsg *err) {
+    log_error("%s", err->text);
+    return EXIT_FAILURE;
+}
+
 /* The model is fetched once, so that a restarted worker loads the same files whatever the hub says by then. */
-static int run_with_model(const command *c, const router_config *router, worker_config *worker) {
+static int run_with_model(const command *c, settings *s) {
     errmsg err;
+    worker_config *worker = &s->worker;
     hub_files which = worker->load_format == LOAD_DUMMY ? HUB_NO_WEIGHTS : HUB_ALL_FILES;
     char *folder = hub_resolve(worker->model, worker->revision, which, &err);
-    if (!folder) {
-        log_error("%s", err.text);
-        return EXIT_FAILURE;
-    }
+    if (!folder) return failure(&err);
     if (strcmp(folder, worker->model) != 0) log_info("%s: its files are in %s", worker->model, folder);
     worker->folder = folder;
-    int status = c->routes ? supervise(router, worker) : run_worker(worker, router->link);
+    int status = c->routes ? supervise(&s->router, worker, s->cluster.n_replicas) : run_worker(worker);
     free(folder);
+    return status;
+}
+
+/* The addresses are checked, and the probes answered, before a download that may take an hour. */
+static int run_lone_worker(const command *c, settings *s) {
+    const cluster_config *cluster = &s->cluster;
+    s->worker.routers = cluster->routers;
+    s->worker.drain_seconds = cluster->drain_seconds;
+    const worker_vitals *vitals = become_worker("worker");
+    errmsg err;
+    if (!dialer_check(cluster->routers.at, cluster->routers.n, s->worker.cluster_key, &err) ||
+        (cluster->probe_port >= 0 && !probes_start(cluster->probe_host, cluster->probe_port, vitals, &err)))
+        return failure(&err);
+    return run_with_model(c, s);
+}
+
+static int run_with_router(const command *c, settings *s) {
+    errmsg err;
+    s->router.link = s->cluster.link;
+    if (!router_prepare(&s->router, &err)) return failure(&err);
+    int status = c->works ? run_with_model(c, s) : run_router(&s->router);
+    router_release(&s->router);
+    return status;
+}
+
+static int run_alone(const command *c, settings *s) {
+    if (c->routes && !s->cluster.link) return usage_error(c, "--link is required");
+    if (c->works && !s->cluster.routers.n) return usage_error(c, "--router is required");
+    errmsg err;
+    char *key;
+    if (!secret_read(&s->cluster.key, "cluster-key", "BALLAST_CLUSTER_KEY", &key, &err)) return failure(&err);
+    s->router.cluster_key = s->worker.cluster_key = key;
+    int status = c->routes ? run_with_router(c, s) : run_lone_worker(c, s);
+    free(key);
     return status;
 }
 
@@ -77,25 +118,24 @@ static int check_parity(const command *c, const parity_config *parity, const wor
     return run_parity(parity, *worker);
 }
 
+static settings default_settings(void) {
+    return (settings){cluster_defaults, router_defaults, worker_defaults, parity_defaults};
+}
+
 static int run_command(const command *c, int argc, char **argv) {
-    router_config router = router_defaults;
-    worker_config worker = worker_defaults;
-    parity_config parity = parity_defaults;
-    bool alone = c->routes != c->works && !c->compares;
+    settings s = default_settings();
     option_group groups[5] = {0}, *next = groups;
-    if (alone) *next++ = (option_group){"Link", c->routes ? router_link : worker_link, &router.link};
-    if (c->compares) *next++ = (option_group){"Parity", parity_options, &parity};
-    if (c->routes) *next++ = (option_group){"Router", router_options, &router};
-    if (c->works) *next++ = (option_group){"Worker", worker_options, &worker};
+    if (c->cluster_options) *next++ = (option_group){"Cluster", c->cluster_options, &s.cluster};
+    if (c->compares) *next++ = (option_group){"Parity", parity_options, &s.parity};
+    if (c->routes) *next++ = (option_group){"Router", router_options, &s.router};
+    if (c->works) *next++ = (option_group){"Worker", worker_options, &s.worker};
     *next = (option_group){"Log", log_options, &log_settings};
 
     errmsg err;
     option_rest rest;
     if (!options_parse(groups, argc, argv, &rest, &err)) return usage_error(c, err.text);
     if (rest.help) {
-        router = router_defaults;
-        worker = worker_defaults;
-        parity = parity_defaults;
+        s = default_settings();
         print_help(c, groups);
         return EXIT_SUCCESS;
     }
@@ -103,16 +143,9 @@ static int run_command(const command *c, int argc, char **argv) {
         err_set(&err, "unexpected argument '%s'", rest.words[c->works]);
         return usage_error(c, err.text);
     }
-    if (alone && !router.link) return usage_error(c, c->routes ? "--link is required" : "--router is required");
-    if (rest.n_words) worker.model = rest.words[0];
-    if (c->compares) return check_parity(c, &parity, &worker);
-    if (c->routes && !router_prepare(&router, &err)) {
-        log_error("%s", err.text);
-        return EXIT_FAILURE;
-    }
-    int status = c->works ? run_with_model(c, &router, &worker) : run_router(&router);
-    router_release(&router);
-    return status;
+    if (rest.n_words) s.worker.model = rest.words[0];
+    if (c->compares) return check_parity(c, &s.parity, &s.worker);
+    return c->routes && c->works ? run_with_router(c, &s) : run_alone(c, &s);
 }
 
 int main(int argc, char **argv) {

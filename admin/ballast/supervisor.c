@@ -3,6 +3,7 @@
 #include "common/log.h"
 #include "common/mem.h"
 #include "common/util.h"
+#include "worker/replicas.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -14,10 +15,10 @@
 
 /* A child that dies within STEADY_SECONDS of its start waits longer each time. */
 enum { STEADY_SECONDS = 10, FIRST_DELAY_MS = 50, MAX_DELAY_MS = 5000, MAX_FAILED_STARTS = 5 };
-enum { ROUTER, WORKER, N_CHILDREN };
+enum { ROUTER, FIRST_WORKER };
 
 typedef struct {
-    const char *role;
+    char role[24];
     pid_t pid; /* 0 while it is not running. */
     uint64_t started_ns, restart_ns;
     int delay_ms;
@@ -26,28 +27,13 @@ typedef struct {
 
 typedef struct {
     router_config router;
-    const worker_config *worker;
-    child children[N_CHILDREN];
+    worker_config worker;
+    child children[FIRST_WORKER + SUPERVISOR_MAX_REPLICAS];
+    int n_children;
     sigset_t signals;
     bool stopping;
     int status;
 } supervisor;
-
-int run_router(const router_config *config) {
-    errmsg err;
-    log_setup("router", LOG_LEVEL_INFO);
-    if (router_run(config, &err)) return EXIT_SUCCESS;
-    log_error("%s", err.text);
-    return EXIT_FAILURE;
-}
-
-int run_worker(const worker_config *config, const char *router_address) {
-    errmsg err;
-    log_setup("worker", LOG_LEVEL_INFO);
-    int status = worker_run(config, router_address, &err);
-    log_error("%s", err.text);
-    return status;
-}
 
 /* The router's end is the server's. It drains on a first SIGTERM, and fails its open requests on a second. */
 static void stop(supervisor *s, int status, int router_signal) {
@@ -58,6 +44,17 @@ static void stop(supervisor *s, int status, int router_signal) {
 
 /* With no worker there is nothing to drain, and the cause stays the last line of the log. */
 static void give_up(supervisor *s) { stop(s, EXIT_FAILURE, SIGKILL); }
+
+static bool is_router(const supervisor *s, const child *c) { return c == &s->children[ROUTER]; }
+
+static int run_child(const supervisor *s, const child *c) {
+    prctl(PR_SET_NAME, is_router(s, c) ? "ballast-router" : "ballast-worker");
+    if (!is_router(s, c)) become_worker(c->role);
+    sigprocmask(SIG_UNBLOCK, &s->signals, NULL);
+    if (is_router(s, c)) return run_router(&s->router);
+    worker_config replica = replicas_config(&s->worker, (int)(c - &s->children[FIRST_WORKER]));
+    return run_worker(&replica);
+}
 
 static void spawn(supervisor *s, child *c) {
     pid_t parent = getpid(), pid = fork();
@@ -76,15 +73,20 @@ static void spawn(supervisor *s, child *c) {
     signal(SIGTTOU, SIG_IGN);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent) _exit(EXIT_FAILURE);
-    sigprocmask(SIG_UNBLOCK, &s->signals, NULL);
-    bool is_router = c == &s->children[ROUTER];
-    prctl(PR_SET_NAME, is_router ? "ballast-router" : "ballast-worker");
-    _exit(is_router ? run_router(&s->router) : run_worker(s->worker, s->router.link));
+    _exit(run_child(s, c));
 }
 
-/* A router that is draining still needs its worker. */
+/* A router that is draining still needs its workers. */
 static bool is_wanted(const supervisor *s, const child *c) {
-    return !s->stopping || (c == &s->children[WORKER] && s->children[ROUTER].pid && s->status == EXIT_SUCCESS);
+    return !s->stopping || (!is_router(s, c) && s->children[ROUTER].pid && s->status == EXIT_SUCCESS);
+}
+
+/* One replica that cannot start is no reason to end the others. */
+static bool is_hopeless(const supervisor *s, const child *c) {
+    if (is_router(s, c)) return c->n_failed_starts >= MAX_FAILED_STARTS;
+    for (int i = FIRST_WORKER; i < s->n_children; i++)
+        if (s->children[i].n_failed_starts < MAX_FAILED_STARTS) return false;
+    return true;
 }
 
 static void on_death(supervisor *s, child *c, int status) {
@@ -93,9 +95,9 @@ static void on_death(supervisor *s, child *c, int status) {
     bool failed_start = WIFEXITED(status) && WEXITSTATUS(status) == EXIT_FAILURE;
     c->n_failed_starts = failed_start ? c->n_failed_starts + 1 : 0;
     /* A first start that fails has said why, and would fail again. A later one may only need time. */
-    if (failed_start && (c->n_starts == 1 || c->n_failed_starts == MAX_FAILED_STARTS)) {
+    if (failed_start && (c->n_starts == 1 || is_hopeless(s, c))) {
         if (c->n_starts > 1)
-            log_error("the %s failed to start %d times in a row; giving up", c->role, MAX_FAILED_STARTS);
+            log_error("the %s failed to start %d times in a row; giving up", c->role, c->n_failed_starts);
         give_up(s);
         return;
     }
@@ -111,14 +113,14 @@ static void on_death(supervisor *s, child *c, int status) {
 static void reap(supervisor *s) {
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
-        for (child *c = s->children; c < s->children + N_CHILDREN; c++)
+        for (child *c = s->children; c < s->children + s->n_children; c++)
             if (c->pid == pid) on_death(s, c, status);
 }
 
 /* Starts the children that are due, and returns how long nothing else will be. */
 static uint64_t spawn_due(supervisor *s) {
     uint64_t wait_ns = 3600 * SECOND_NS, now_ns = clock_ns();
-    for (child *c = s->children; c < s->children + N_CHILDREN; c++) {
+    for (child *c = s->children; c < s->children + s->n_children; c++) {
         if (!is_wanted(s, c)) continue;
         if (!c->pid && c->restart_ns <= now_ns) spawn(s, c);
         if (!c->pid) wait_ns = MIN(wait_ns, c->restart_ns - MIN(c->restart_ns, now_ns));
@@ -135,30 +137,46 @@ static void run(supervisor *s) {
         if (received > 0 && received != SIGCHLD) stop(s, EXIT_SUCCESS, SIGTERM);
         reap(s);
     }
-    pid_t worker = s->children[WORKER].pid;
-    if (worker && !kill(worker, SIGKILL)) waitpid(worker, NULL, 0);
 }
 
-int supervise(const router_config *router, const worker_config *worker) {
-    supervisor s = {.router = *router, .worker = worker, .children = {{.role = "router"}, {.role = "worker"}}};
-    sigemptyset(&s.signals);
-    for (const int *number = (const int[]){SIGCHLD, SIGTERM, SIGINT, 0}; *number; number++)
-        sigaddset(&s.signals, *number);
+static void end_workers(const supervisor *s) {
+    for (int i = FIRST_WORKER; i < s->n_children; i++)
+        if (s->children[i].pid) kill(s->children[i].pid, SIGKILL);
+    for (int i = FIRST_WORKER; i < s->n_children; i++)
+        if (s->children[i].pid) waitpid(s->children[i].pid, NULL, 0);
+}
+
+static void take_signals(sigset_t *signals) {
+    sigemptyset(signals);
+    for (const int *number = (const int[]){SIGCHLD, SIGTERM, SIGINT, 0}; *number; number++) sigaddset(signals, *number);
     struct sigaction hangup;
     sigaction(SIGHUP, NULL, &hangup);
-    if (hangup.sa_handler != SIG_IGN) sigaddset(&s.signals, SIGHUP); /* nohup is obeyed. */
-    sigprocmask(SIG_BLOCK, &s.signals, NULL);
+    if (hangup.sa_handler != SIG_IGN) sigaddset(signals, SIGHUP); /* nohup is obeyed. */
+    sigprocmask(SIG_BLOCK, signals, NULL);
     signal(SIGPIPE, SIG_IGN); /* A log reader that goes away ends no process. */
     signal(SIGCHLD, SIG_DFL); /* If the parent ignored it, deaths would go unseen. */
+}
 
+int supervise(const router_config *router, const worker_config *worker, int n_replicas) {
+    supervisor s = {.router = *router, .worker = *worker, .children = {{.role = "router"}, {.role = "worker"}}};
+    s.n_children = FIRST_WORKER + n_replicas;
+    for (int i = 0; n_replicas > 1 && i < n_replicas; i++)
+        snprintf(s.children[FIRST_WORKER + i].role, sizeof s.children->role, "worker %d", i);
+    take_signals(&s.signals);
+
+    errmsg err;
     char folder[] = "/tmp/ballast-XXXXXX";
-    if (!mkdtemp(folder)) {
-        log_error("cannot make a private folder in /tmp: %s", strerror(errno));
+    if (!replicas_share_host(&s.worker, n_replicas, &err) ||
+        !(mkdtemp(folder) || err_set(&err, "cannot make a private folder in /tmp: %s", strerror(errno)))) {
+        log_error("%s", err.text);
         return EXIT_FAILURE;
     }
     char *address = mem_printf("ipc://%s/link", folder);
     s.router.link = address;
+    s.worker.routers = (option_list){{address}, 1};
+    s.worker.drain_seconds = router->drain_seconds;
     run(&s);
+    end_workers(&s);
     unlink(address + strlen("ipc://"));
     rmdir(folder);
     free(address);

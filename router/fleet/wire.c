@@ -80,11 +80,11 @@ static bool add_events(wire *w, struct event_base *base) {
            event_add(w->tick, &(struct timeval){.tv_usec = FLEET_TICK_MS * 1000}) == 0;
 }
 
-wire *wire_new(struct event_base *base, const char *address, fleet_config config, errmsg *err) {
+wire *wire_new(struct event_base *base, const char *address, const char *key, fleet_config config, errmsg *err) {
     wire *w = mem_zalloc(1, sizeof *w);
     CHECK(getrandom(&config.seed, sizeof config.seed, 0) == sizeof config.seed);
     w->fleet = fleet_new(&(fleet_io){w, send_message, load, wake}, &config);
-    if (!(w->link = link_listen(address, err))) goto fail;
+    if (!(w->link = link_listen(address, key, err))) goto fail;
     if (!(w->loader = work_queue_new(base, 1, err))) goto fail;
     if (!add_events(w, base)) {
         err_set(err, "cannot watch the link to the workers");

@@ -6,6 +6,7 @@
 struct event_base;
 typedef struct wire wire;
 
-wire *wire_new(struct event_base *base, const char *address, fleet_config config, errmsg *err); /* Draws the seed. */
+/* Draws the config's seed. address and key are link_listen's. */
+wire *wire_new(struct event_base *base, const char *address, const char *key, fleet_config config, errmsg *err);
 void wire_free(wire *w); /* With its fleet. Accepts NULL. */
 fleet *wire_fleet(wire *w);

@@ -1,4 +1,4 @@
-ballast_test(link SOURCES test_link.c LIBS proto)
+ballast_test(link SOURCES test_link.c LIBS proto PkgConfig::czmq)
 ballast_test(router_decoder SOURCES test_decoder.c LIBS router)
 ballast_test(router_fleet SOURCES test_fleet.c LIBS router)
 

@@ -10,7 +10,7 @@
 #include "common/options.h"
 #include "common/util.h"
 #include "model/checkpoint/texts.h"
-#include "proto/link.h"
+#include "proto/dialer.h"
 
 #include <jansson.h>
 #include <signal.h>
@@ -36,7 +36,8 @@ typedef struct {
 
 typedef struct {
     settings settings;
-    link_end *link;
+    dialer *link;
+    link_peer router;
     VEC(request *) requests;
     VEC(Pb__Output *) outputs;
     Pb__Load load;
@@ -99,7 +100,7 @@ static void send_status(simulator *sim) {
                          .load = &sim->load};
     Pb__ToRouter message = {PROTOBUF_C_MESSAGE_INIT(&pb__to_router__descriptor),
                             .body_case = PB__TO_ROUTER__BODY_STATUS, .status = &status};
-    link_send(sim->link, LINK_ROUTER, &message.base);
+    dialer_send(sim->link, sim->router, &message.base);
 }
 
 static ProtobufCBinaryData bytes_of(const buf *text) { return (ProtobufCBinaryData){text->len, (uint8_t *)text->data}; }
@@ -129,7 +130,7 @@ static void send_card(simulator *sim) {
                      .step_tokens = 1 << 24};
     Pb__ToRouter message = {PROTOBUF_C_MESSAGE_INIT(&pb__to_router__descriptor), .body_case = PB__TO_ROUTER__BODY_CARD,
                             .card = &card};
-    link_send(sim->link, LINK_ROUTER, &message.base);
+    dialer_send(sim->link, sim->router, &message.base);
     model_texts_free(&texts);
 }
 
@@ -163,7 +164,7 @@ static void take_message(simulator *sim, Pb__ToWorker *message) {
     case PB__TO_WORKER__BODY_SUBMIT: accept_request(sim, message); return;
     case PB__TO_WORKER__BODY_CARD_REQUEST: send_card(sim); break;
     case PB__TO_WORKER__BODY_CONTROL: control(sim, message->control); break;
-    case PB__TO_WORKER__BODY_CACHE_RESET: link_send(sim->link, LINK_ROUTER, &answer.base); break;
+    case PB__TO_WORKER__BODY_CACHE_RESET: dialer_send(sim->link, sim->router, &answer.base); break;
     default: break;
     }
     link_message_free(&message->base);
@@ -256,24 +257,23 @@ static bool step(simulator *sim) {
                      .outputs = sim->outputs.at, .load = &sim->load};
     Pb__ToRouter message = {PROTOBUF_C_MESSAGE_INIT(&pb__to_router__descriptor), .body_case = PB__TO_ROUTER__BODY_STEP,
                             .step = &done};
-    link_send(sim->link, LINK_ROUTER, &message.base);
+    dialer_send(sim->link, sim->router, &message.base);
     return true;
 }
 
 static void serve(simulator *sim) {
-    zmq_pollitem_t items[LINK_N_POLL_ITEMS];
-    link_poll_items(sim->link, items);
     for (uint64_t status_ns = 0;;) {
         uint64_t began_ns = clock_ns();
         if (began_ns - status_ns >= 100 * MS_NS) status_ns = began_ns, send_status(sim);
-        for (link_event event; link_receive(sim->link, &event);) {
+        for (link_event event; dialer_receive(sim->link, &event);) {
+            if (event.kind == LINK_CONNECTED) sim->router = event.peer, send_status(sim);
             if (event.kind == LINK_MESSAGE) take_message(sim, event.to_worker);
             for (size_t i = 0; event.kind == LINK_DROPPED && i < sim->requests.n; i++) sim->requests.at[i]->over = true;
         }
         bool worked = step(sim);
         int64_t left_us = sim->settings.step_us - (int64_t)(clock_ns() - began_ns) / 1000;
         if (!worked)
-            zmq_poll(items, LINK_N_POLL_ITEMS, 100);
+            dialer_wait(sim->link, 100);
         else if (left_us > 0)
             usleep(left_us);
     }
@@ -302,7 +302,7 @@ int main(int argc, char **argv) {
     option_rest rest;
     errmsg err;
     if (!options_parse((option_group[]){{"Options", options, &sim.settings}, {0}}, argc, argv, &rest, &err) ||
-        !(sim.link = link_dial(sim.settings.link, &err))) {
+        !(sim.link = dialer_new(&sim.settings.link, 1, NULL, &err))) {
         fprintf(stderr, "%s\n", err.text);
         return 2;
     }

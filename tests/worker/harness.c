@@ -50,7 +50,7 @@ static void start(rig *r, worker_config config, unsigned allowed_layouts) {
     require(device_open_backend(&r->dev, op_backend_cuda(), config.n_threads, &err), &err);
 #else
     require(on_reference ? device_open_backend(&r->dev, op_backend_reference(), 0, &err)
-                         : device_open(&r->dev, config.device, config.n_threads, &err),
+                         : device_open(&r->dev, config.device, 0, config.n_threads, &err),
             &err);
 #endif
     r->dev.info.layouts &= allowed_layouts;

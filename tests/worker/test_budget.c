@@ -139,7 +139,7 @@ TEST(a_refusal_names_the_remedy) {
 
 int main(void) {
     log_setup("test", LOG_LEVEL_ERROR);
-    CHECK(device_open(&dev, DEVICE_CPU, 1, &err));
+    CHECK(device_open(&dev, DEVICE_CPU, 0, 1, &err));
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(sizes_follow_from_the_architecture),
         SCRATCH_TEST(a_gpu_is_filled_and_a_cpu_takes_what_its_load_needs),

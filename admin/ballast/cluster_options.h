@@ -1,0 +1,17 @@
+/* The options that place processes: those of a router or a worker run alone, and `serve`'s count of replicas. */
+#pragma once
+
+#include "common/secret.h"
+
+typedef struct {
+    const char *link;
+    option_list routers;
+    secret_source key;
+    int drain_seconds;
+    const char *probe_host;
+    int probe_port; /* Negative for no probes. */
+    int n_replicas;
+} cluster_config;
+
+extern const cluster_config cluster_defaults;
+extern const option lone_router_options[], lone_worker_options[], replica_options[];

@@ -1,0 +1,58 @@
+#include "admin/ballast/probes.h"
+
+#include "common/log.h"
+#include "router/http/http.h"
+
+#include <event2/event.h>
+#include <pthread.h>
+#include <string.h>
+
+enum { MAX_CONNECTIONS = 256, MAX_BODY_BYTES = 1024 };
+
+/* Why the worker takes no requests, or NULL. */
+static const char *unreadiness(const worker_vitals *vitals) {
+    if (vitals->is_hung) return "hung\n";
+    if (!vitals->is_loaded) return "loading\n";
+    if (vitals->n_stop_orders) return "stopping\n";
+    return vitals->is_serving ? NULL : "draining, or used by no router\n";
+}
+
+static void respond(http_request *request, int status, const char *text) {
+    http_respond(request, status, "text/plain", NULL, text, strlen(text));
+}
+
+static void answer(void *context, http_request *request) {
+    const worker_vitals *vitals = context;
+    bool asks_life = !strcmp(request->path, "/livez");
+    if (!asks_life && strcmp(request->path, "/health") != 0) {
+        respond(request, 404, "A worker answers /livez and /health. The API is at the router.\n");
+        return;
+    }
+    const char *problem = asks_life && !vitals->is_hung ? NULL : unreadiness(vitals);
+    respond(request, problem ? 503 : 200, problem ? problem : "ok\n");
+}
+
+static void *serve(void *base) {
+    event_base_dispatch(base);
+    return NULL;
+}
+
+bool probes_start(const char *host, int port, const worker_vitals *vitals, errmsg *err) {
+    struct event_base *base = event_base_new();
+    if (!base) return err_set(err, "cannot make an event loop");
+    http_config config = http_defaults();
+    config.host = host;
+    config.port = port;
+    config.max_connections = MAX_CONNECTIONS;
+    config.max_body_bytes = MAX_BODY_BYTES;
+    http_server *server = http_server_new(base, &config, answer, (void *)vitals, err);
+    if (!server) {
+        event_base_free(base);
+        return err_prefix(err, "--probe-port");
+    }
+    log_info("answering probes on port %d", http_server_port(server));
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, serve, base));
+    pthread_detach(thread);
+    return true;
+}

@@ -1,0 +1,89 @@
+#include "proto/link/channel.h"
+
+#include <stdatomic.h>
+
+enum { PING_MS = 500 };
+
+static bool open_monitor(channel *c, int news_kinds) {
+    static atomic_uint n_monitors;
+    char address[64];
+    snprintf(address, sizeof address, "inproc://monitor-%u", n_monitors++);
+    if (zmq_socket_monitor(zsock_resolve(c->socket), address, news_kinds)) return false;
+    if (!(c->monitor = zsock_new(ZMQ_PAIR))) return false;
+    zsock_set_rcvhwm(c->monitor, 0);
+    return zsock_connect(c->monitor, "%s", address) == 0;
+}
+
+bool channel_open(channel *c, int type, const char *endpoint, int news_kinds) {
+    zsys_handler_set(NULL);
+    *c = (channel){.socket = zsock_new(type)};
+    if (!c->socket || !open_monitor(c, news_kinds)) {
+        int cause = errno;
+        channel_close(c);
+        errno = cause;
+        return false;
+    }
+    /* At a high-water mark ZeroMQ drops messages, or stops reading and so stops answering pings. */
+    zsock_set_sndhwm(c->socket, 0);
+    zsock_set_rcvhwm(c->socket, 0);
+    zsock_set_maxmsgsize(c->socket, LINK_MAX_MESSAGE_BYTES);
+    zsock_set_handshake_ivl(c->socket, LINK_TIMEOUT_MS);
+    zsock_set_heartbeat_ivl(c->socket, PING_MS);
+    zsock_set_heartbeat_timeout(c->socket, LINK_TIMEOUT_MS - PING_MS);
+    zsock_set_ipv6(c->socket, strpbrk(endpoint, "[*") != NULL);
+    return true;
+}
+
+void channel_close(channel *c) {
+    /* ZeroMQ's own thread would block on reporting to a monitor that nobody reads. */
+    if (c->socket) zmq_socket_monitor(zsock_resolve(c->socket), NULL, 0);
+    zsock_destroy(&c->socket);
+    zsock_destroy(&c->monitor);
+}
+
+void channel_poll_items(const channel *c, zmq_pollitem_t items[LINK_N_POLL_ITEMS]) {
+    zsock_t *sockets[LINK_N_POLL_ITEMS] = {c->socket, c->monitor};
+    for (int i = 0; i < LINK_N_POLL_ITEMS; i++)
+        items[i] =
+            (zmq_pollitem_t){.socket = zsock_resolve(sockets[i]), .fd = zsock_fd(sockets[i]), .events = ZMQ_POLLIN};
+}
+
+bool channel_send(channel *c, zmq_msg_t *frame, int flags) {
+    int n_sent;
+    do n_sent = zmq_msg_send(frame, zsock_resolve(c->socket), flags | ZMQ_DONTWAIT);
+    while (n_sent < 0 && errno == EINTR);
+    zmq_msg_close(frame);
+    return n_sent >= 0;
+}
+
+static bool receive_frame(zsock_t *socket, zmq_msg_t *frame) {
+    while (zmq_msg_recv(frame, zsock_resolve(socket), ZMQ_DONTWAIT) < 0)
+        if (errno != EINTR) return false;
+    return true;
+}
+
+bool channel_receive(channel *c, zmq_msg_t *frame) { return receive_frame(c->socket, frame); }
+
+/* News is a frame of 16 bits of kind and 32 of value, then a frame with the endpoint. */
+bool channel_receive_news(channel *c, channel_news *news) {
+    zmq_msg_t frame;
+    zmq_msg_init(&frame);
+    bool received = receive_frame(c->monitor, &frame);
+    if (received) {
+        const char *bytes = zmq_msg_data(&frame);
+        memcpy(&news->kind, bytes, sizeof news->kind);
+        memcpy(&news->value, bytes + sizeof news->kind, sizeof news->value);
+        CHECK(receive_frame(c->monitor, &frame));
+    }
+    zmq_msg_close(&frame);
+    return received;
+}
+
+void channel_unpack(channel *c, zmq_msg_t *frame, const ProtobufCMessageDescriptor *type, link_event *event) {
+    bool is_whole = !zmq_msg_more(frame);
+    event->message = is_whole ? protobuf_c_message_unpack(type, NULL, zmq_msg_size(frame), zmq_msg_data(frame)) : NULL;
+    event->kind = event->message ? LINK_MESSAGE : LINK_GARBLED;
+    while (zmq_msg_more(frame) && channel_receive(c, frame)) continue;
+}
+
+void link_message_free(ProtobufCMessage *message) { protobuf_c_message_free_unpacked(message, NULL); }

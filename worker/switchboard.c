@@ -1,0 +1,306 @@
+#include "worker/switchboard.h"
+
+#include "common/buf.h"
+#include "common/log.h"
+#include "common/util.h"
+
+/* How long a drained worker stays before it exits: for its last messages to leave, and for routers to take back what
+ * it still holds. */
+enum { FAREWELL_MS = 100, HANDOVER_MS = 1000 };
+
+typedef struct {
+    link_peer peer;
+    char *address;
+    char *refusal; /* NULL unless it has refused this worker. */
+    bool has_card;
+} router;
+
+/* Routers choose their ids independently, so the engine knows a request by the index of its ticket. */
+typedef struct {
+    bool in_use;
+    link_peer peer;
+    uint64_t id;
+} ticket;
+
+struct switchboard {
+    engine *engine;
+    switchboard_config config;
+    VEC(router) routers;
+    VEC(ticket) tickets;
+    id_vec free_tickets;
+    VEC(Pb__Output) outputs; /* One router's share of a step. */
+    VEC(Pb__Output *) output_pointers;
+
+    Pb__Load load;
+    Pb__Status status;
+    uint64_t heartbeat_due_ns, drain_deadline_ns, drained_ns;
+};
+
+switchboard *switchboard_new(engine *e, const switchboard_config *config) {
+    switchboard *s = mem_zalloc(1, sizeof *s);
+    *s = (switchboard){.engine = e, .config = *config, .load = engine_load(e), .status = config->identity};
+    s->status.protocol = LINK_PROTOCOL;
+    s->status.load = &s->load;
+    return s;
+}
+
+static void remove_router(switchboard *s, router *r) {
+    free(r->address);
+    free(r->refusal);
+    *r = s->routers.at[--s->routers.n];
+}
+
+void switchboard_free(switchboard *s) {
+    if (!s) return;
+    while (s->routers.n) remove_router(s, s->routers.at);
+    free(s->routers.at);
+    free(s->tickets.at);
+    free(s->free_tickets.at);
+    free(s->outputs.at);
+    free(s->output_pointers.at);
+    free(s);
+}
+
+static void send_body(const switchboard *s, const router *to, Pb__ToRouter__BodyCase kind, const void *body) {
+    Pb__ToRouter message = PB__TO_ROUTER__INIT;
+    message.body_case = kind;
+    message.status = (Pb__Status *)body; /* Every member of the union is a pointer. */
+    s->config.send(s->config.context, to->peer, &message);
+}
+
+/* ---- Tickets ---- */
+
+static size_t n_requests(const switchboard *s) { return s->tickets.n - s->free_tickets.n; }
+
+static uint32_t issue_ticket(switchboard *s, const router *r, uint64_t id) {
+    if (!s->free_tickets.n) {
+        vec_push(&s->free_tickets, (uint32_t)s->tickets.n);
+        vec_push(&s->tickets, (ticket){0});
+    }
+    uint32_t index = s->free_tickets.at[--s->free_tickets.n];
+    s->tickets.at[index] = (ticket){true, r->peer, id};
+    return index;
+}
+
+static void return_ticket(switchboard *s, size_t index) {
+    s->tickets.at[index].in_use = false;
+    vec_push(&s->free_tickets, (uint32_t)index);
+}
+
+/* Returns tickets.n if there is none. */
+static size_t find_ticket(const switchboard *s, const router *r, uint64_t id) {
+    size_t i = 0;
+    while (i < s->tickets.n &&
+           !(s->tickets.at[i].id == id && s->tickets.at[i].peer == r->peer && s->tickets.at[i].in_use))
+        i++;
+    return i;
+}
+
+static void cancel(switchboard *s, size_t index) {
+    engine_control(s->engine, index, PB__CONTROL__ACTION__CANCEL);
+    return_ticket(s, index);
+}
+
+static size_t cancel_all_of(switchboard *s, const router *r) {
+    size_t n_before = n_requests(s);
+    for (size_t i = 0; i < s->tickets.n; i++)
+        if (s->tickets.at[i].in_use && s->tickets.at[i].peer == r->peer) cancel(s, i);
+    return n_before - n_requests(s);
+}
+
+/* ---- Draining ---- */
+
+static void enter_phase(switchboard *s, Pb__Phase phase) {
+    s->status.phase = phase;
+    s->heartbeat_due_ns = 0;
+}
+
+/* A second order can only bring the deadline forward. */
+static void drain(switchboard *s, int seconds, uint64_t now_ns) {
+    uint64_t deadline_ns = now_ns + (uint64_t)seconds * SECOND_NS;
+    if (s->status.phase != PB__PHASE__SERVING) {
+        s->drain_deadline_ns = MIN(s->drain_deadline_ns, deadline_ns);
+        return;
+    }
+    log_info("draining; %zu requests have %d s to finish before they are handed over", n_requests(s), seconds);
+    s->drain_deadline_ns = deadline_ns;
+    enter_phase(s, PB__PHASE__DRAINING);
+}
+
+static void take_drain(switchboard *s, const Pb__Drain *order, uint64_t now_ns) {
+    if (!order->resume) {
+        drain(s, order->seconds < 0 ? s->config.drain_seconds : order->seconds, now_ns);
+    } else if (!s->status.stopping && s->status.phase != PB__PHASE__SERVING) {
+        log_info("serving again");
+        enter_phase(s, PB__PHASE__SERVING);
+    }
+    s->heartbeat_due_ns = 0;
+}
+
+void switchboard_stop(switchboard *s, int drain_seconds, uint64_t now_ns) {
+    s->status.stopping = true;
+    s->heartbeat_due_ns = 0;
+    drain(s, drain_seconds, now_ns);
+}
+
+void switchboard_tick(switchboard *s, uint64_t now_ns) {
+    if (s->status.phase == PB__PHASE__DRAINING && (!n_requests(s) || now_ns >= s->drain_deadline_ns)) {
+        log_info("drained; handing over %zu requests", n_requests(s));
+        s->drained_ns = now_ns;
+        enter_phase(s, PB__PHASE__DRAINED);
+    }
+    if (now_ns < s->heartbeat_due_ns) return;
+    s->heartbeat_due_ns = now_ns + SWITCHBOARD_HEARTBEAT_MS * MS_NS;
+    for (size_t i = 0; i < s->routers.n; i++) send_body(s, &s->routers.at[i], PB__TO_ROUTER__BODY_STATUS, &s->status);
+}
+
+bool switchboard_has_stopped(const switchboard *s, uint64_t now_ns) {
+    return s->status.stopping && s->status.phase == PB__PHASE__DRAINED &&
+           now_ns >= s->drained_ns + (n_requests(s) ? HANDOVER_MS : FAREWELL_MS) * MS_NS;
+}
+
+/* ---- From the routers ---- */
+
+static void refuse_submit(const switchboard *s, const router *r, uint64_t id, const char *why) {
+    Pb__Output output = PB__OUTPUT__INIT, *outputs = &output;
+    output.id = id;
+    output.finish = PB__OUTPUT__FINISH__ERROR;
+    output.error = (char *)why;
+    Pb__Step step = PB__STEP__INIT;
+    step.n_outputs = 1;
+    step.outputs = &outputs;
+    send_body(s, r, PB__TO_ROUTER__BODY_STEP, &step);
+}
+
+static void take_submit(switchboard *s, const router *r, const Pb__Submit *message) {
+    if (!r->has_card) {
+        refuse_submit(s, r, message->id, "the router has not asked for this worker's card");
+        return;
+    }
+    if (find_ticket(s, r, message->id) < s->tickets.n) {
+        refuse_submit(s, r, message->id, "the request's id is in use");
+        return;
+    }
+    Pb__Submit renamed = *message;
+    renamed.id = issue_ticket(s, r, message->id);
+    errmsg err;
+    if (engine_submit(s->engine, &renamed, &err)) return;
+    return_ticket(s, renamed.id);
+    refuse_submit(s, r, message->id, err.text);
+}
+
+static void take_control(switchboard *s, const router *r, const Pb__Control *order) {
+    size_t index = find_ticket(s, r, order->id);
+    if (index == s->tickets.n) return;
+    if (order->action == PB__CONTROL__ACTION__CANCEL)
+        cancel(s, index);
+    else
+        engine_control(s->engine, index, order->action);
+}
+
+static void send_card(switchboard *s, router *r) {
+    cancel_all_of(s, r);
+    log_info("%s the router at %s", r->has_card ? "rejoined" : "joined", r->address);
+    r->has_card = true;
+    free(r->refusal);
+    r->refusal = NULL;
+    send_body(s, r, PB__TO_ROUTER__BODY_CARD, engine_card(s->engine));
+    send_body(s, r, PB__TO_ROUTER__BODY_STEP, engine_cache_listing(s->engine));
+}
+
+static void take_refusal(switchboard *s, router *r, const char *reason) {
+    if (r->refusal) return;
+    cancel_all_of(s, r);
+    log_warn("the router at %s cannot use this worker: %s", r->address, reason);
+    r->has_card = false;
+    r->refusal = mem_strdup(reason);
+}
+
+static void take_message(switchboard *s, router *r, const Pb__ToWorker *message, uint64_t now_ns) {
+    switch (message->body_case) {
+    case PB__TO_WORKER__BODY_CARD_REQUEST: send_card(s, r); break;
+    case PB__TO_WORKER__BODY_SUBMIT: take_submit(s, r, message->submit); break;
+    case PB__TO_WORKER__BODY_CONTROL: take_control(s, r, message->control); break;
+    case PB__TO_WORKER__BODY_DRAIN: take_drain(s, message->drain, now_ns); break;
+    case PB__TO_WORKER__BODY_REFUSAL: take_refusal(s, r, message->refusal->reason); break;
+    case PB__TO_WORKER__BODY_CACHE_RESET:
+        engine_reset_cache(s->engine);
+        send_body(s, r, PB__TO_ROUTER__BODY_CACHE_RESET, message->cache_reset);
+        break;
+    default: log_warn("ignored a message of an unknown kind from the router at %s", r->address);
+    }
+}
+
+static void lose_router(switchboard *s, router *r) {
+    size_t n_dropped = cancel_all_of(s, r);
+    if (n_dropped)
+        log_warn("lost the router at %s; dropping its %zu requests", r->address, n_dropped);
+    else if (r->has_card)
+        log_info("the router at %s has gone", r->address);
+    remove_router(s, r);
+}
+
+static router *find_router(const switchboard *s, link_peer peer) {
+    router *r = s->routers.at;
+    while (r->peer != peer) CHECK(++r < s->routers.at + s->routers.n);
+    return r;
+}
+
+void switchboard_take(switchboard *s, const link_event *event, uint64_t now_ns) {
+    if (event->kind == LINK_CONNECTED)
+        vec_push(&s->routers, (router){.peer = event->peer, .address = mem_strdup(event->address)});
+    router *r = find_router(s, event->peer);
+    switch (event->kind) {
+    case LINK_CONNECTED: send_body(s, r, PB__TO_ROUTER__BODY_STATUS, &s->status); break;
+    case LINK_MESSAGE: take_message(s, r, event->to_worker, now_ns); break;
+    case LINK_GARBLED: log_warn("ignored a garbled message from the router at %s", r->address); break;
+    case LINK_DROPPED: lose_router(s, r); break;
+    }
+    s->load = engine_load(s->engine);
+}
+
+/* ---- To the routers ---- */
+
+static void send_share(switchboard *s, const router *r, const Pb__Step *step) {
+    Pb__Step share = *step;
+    share.outputs = s->output_pointers.at;
+    share.n_outputs = 0;
+    for (size_t i = 0; i < step->n_outputs; i++) {
+        const ticket *t = &s->tickets.at[step->outputs[i]->id];
+        if (t->peer != r->peer) continue;
+        Pb__Output *output = share.outputs[share.n_outputs++] = &s->outputs.at[i];
+        *output = *step->outputs[i];
+        output->id = t->id;
+    }
+    send_body(s, r, PB__TO_ROUTER__BODY_STEP, &share);
+}
+
+void switchboard_deliver(switchboard *s, const Pb__Step *step) {
+    vec_reserve(&s->outputs, step->n_outputs + 1);
+    vec_reserve(&s->output_pointers, step->n_outputs + 1);
+    for (size_t i = 0; i < s->routers.n; i++)
+        if (s->routers.at[i].has_card) send_share(s, &s->routers.at[i], step);
+    for (size_t i = 0; i < step->n_outputs; i++)
+        if (step->outputs[i]->finish != PB__OUTPUT__FINISH__NONE) return_ticket(s, step->outputs[i]->id);
+    s->load = *step->load;
+}
+
+/* ---- Questions ---- */
+
+bool switchboard_is_serving(const switchboard *s) {
+    for (size_t i = 0; i < s->routers.n; i++)
+        if (s->routers.at[i].has_card) return s->status.phase == PB__PHASE__SERVING;
+    return false;
+}
+
+bool switchboard_has_work(const switchboard *s) { return s->load.running + s->load.waiting > s->load.paused; }
+
+size_t switchboard_n_refusals(const switchboard *s, const char **reason) {
+    size_t n = 0;
+    for (size_t i = 0; i < s->routers.n; i++) {
+        if (!s->routers.at[i].refusal) continue;
+        *reason = s->routers.at[i].refusal;
+        n++;
+    }
+    return n;
+}
