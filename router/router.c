@@ -55,6 +55,8 @@ const option router_options[] = {
     {"max-queue-seconds", OPTION_INT, FIELD(max_queue_seconds), "N", "How long a request may wait to start.", 1, MANY},
     {"worker-wait-seconds", OPTION_INT, FIELD(worker_wait_seconds), "N",
      "How long requests wait for a lost worker's successor.", 1, DAY_SECONDS},
+    {"await-model", OPTION_LIST, FIELD(awaited_models), "NAME",
+     "A new router fails /health until it knows this model, for up to --worker-wait-seconds.", 0, 0},
     {"heartbeat-seconds", OPTION_INT, FIELD(heartbeat_seconds), "N", "Silence after which a stream gets a line feed.",
      1, DAY_SECONDS},
     {"send-timeout-seconds", OPTION_INT, FIELD(send_timeout_seconds), "N",

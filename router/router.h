@@ -20,6 +20,7 @@ typedef struct {
     uint64_t max_queued_bytes;
     int max_queue_seconds;
     int worker_wait_seconds; /* How long a request waits while there is no worker at all. */
+    option_list awaited_models;
     int heartbeat_seconds;
     int send_timeout_seconds;
     int drain_delay_seconds, drain_seconds;

@@ -21,8 +21,19 @@ void status_live(api *a, http_request *request) {
     api_respond_json(a, request, NULL, &body);
 }
 
+/* A router learns of a model from its workers, and until then would answer 404. The wait has an end, so that a model
+ * that cannot start does not keep the others from being served. */
+static bool awaits_model(const api *a) {
+    const option_list *names = &a->config->awaited_models;
+    if (clock_ns() - a->started_ns > a->config->worker_wait_seconds * SECOND_NS) return false;
+    for (int i = 0; i < names->n; i++)
+        if (!catalog_find(fleet_catalog(a->fleet), names->at[i], strlen(names->at[i]), 0)) return true;
+    return false;
+}
+
 void status_health(api *a, http_request *request) {
-    if (!a->stopping && !a->drained_ns && fleet_count(a->fleet).workers) {
+    bool has_worker = fleet_count(a->fleet).workers > 0;
+    if (!a->stopping && !a->drained_ns && has_worker && !awaits_model(a)) {
         status_live(a, request);
         return;
     }
@@ -31,6 +42,8 @@ void status_health(api *a, http_request *request) {
         api_error_set(&e, 503, "shutting_down", "The server is shutting down.");
     else if (a->drained_ns)
         api_error_set(&e, 503, "draining", "The server is draining.");
+    else if (has_worker)
+        api_error_set(&e, 503, "no_worker", "A model of --await-model has had no worker yet.");
     else
         api_error_set(&e, 503, "no_worker", "No worker is ready.");
     api_error_respond(&e, request);

@@ -124,6 +124,17 @@ def test_waiting_for_a_worker_has_an_end():
         assert (response.status_code, response.json()["error"]["code"]) == (503, "no_worker")
 
 
+def test_a_new_router_is_not_ready_before_the_models_that_it_awaits():
+    with Rig("--await-model=sim", "--await-model=other") as rig:
+        rig.add_worker()
+        assert rig.health() == 503
+        rig.add_worker("--name=other")
+        assert rig.health() == 200
+    with Rig("--await-model=broken", "--worker-wait-seconds=1") as rig:
+        rig.add_worker()
+        wait_for(lambda: rig.health() == 200)
+
+
 @pytest.mark.parametrize(("fault", "words"), [("error", "not finite"), ("bad_token", "malformed")])
 def test_a_failed_stream_says_so_and_breaks(fault, words):
     with Rig() as rig, openai.OpenAI(base_url=f"{rig.url}/v1", api_key="unused", max_retries=0) as client:
