@@ -20,7 +20,6 @@ struct engine {
     sched *sched;
     speculation *speculation; /* NULL if it is off. */
     LIST_HEAD(, submission) submissions;
-    uint64_t n_submitted;
 
     /* The step under way. The arrays are [max_seqs]. */
     sched_batch *plan;
@@ -138,7 +137,6 @@ Pb__Load engine_load(const engine *e) {
     load.prefill_tokens = backlog.prefill_rows;
     load.waiting_tokens = backlog.waiting_rows;
     load.waiting_pages = backlog.waiting_pages;
-    load.submitted = e->n_submitted;
     load.paused = backlog.n_paused;
     return load;
 }
@@ -168,7 +166,6 @@ static void end(engine *e, submission *s) {
 }
 
 bool engine_submit(engine *e, const Pb__Submit *message, errmsg *err) {
-    e->n_submitted++;
     if (find(e, message->id)) return err_set(err, "the request's id is in use");
     submission *s = submission_new(message, e->card.message.n_vocab, e->card.message.max_model_len, err);
     if (!s) return false;

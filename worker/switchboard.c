@@ -13,6 +13,7 @@ typedef struct {
     char *address;
     char *refusal; /* NULL unless it has refused this worker. */
     bool has_card;
+    uint64_t n_submitted;
 } router;
 
 /* Routers choose their ids independently, so the engine knows a request by the index of its ticket. */
@@ -40,7 +41,6 @@ switchboard *switchboard_new(engine *e, const switchboard_config *config) {
     switchboard *s = mem_zalloc(1, sizeof *s);
     *s = (switchboard){.engine = e, .config = *config, .load = engine_load(e), .status = config->identity};
     s->status.protocol = LINK_PROTOCOL;
-    s->status.load = &s->load;
     return s;
 }
 
@@ -66,6 +66,14 @@ static void send_body(const switchboard *s, const router *to, Pb__ToRouter__Body
     message.body_case = kind;
     message.status = (Pb__Status *)body; /* Every member of the union is a pointer. */
     s->config.send(s->config.context, to->peer, &message);
+}
+
+static void send_status(const switchboard *s, const router *to) {
+    Pb__Load load = s->load;
+    load.submitted = to->n_submitted;
+    Pb__Status status = s->status;
+    status.load = &load;
+    send_body(s, to, PB__TO_ROUTER__BODY_STATUS, &status);
 }
 
 /* ---- Tickets ---- */
@@ -151,7 +159,7 @@ void switchboard_tick(switchboard *s, uint64_t now_ns) {
     }
     if (now_ns < s->heartbeat_due_ns) return;
     s->heartbeat_due_ns = now_ns + SWITCHBOARD_HEARTBEAT_MS * MS_NS;
-    for (size_t i = 0; i < s->routers.n; i++) send_body(s, &s->routers.at[i], PB__TO_ROUTER__BODY_STATUS, &s->status);
+    for (size_t i = 0; i < s->routers.n; i++) send_status(s, &s->routers.at[i]);
 }
 
 bool switchboard_has_stopped(const switchboard *s, uint64_t now_ns) {
@@ -172,7 +180,8 @@ static void refuse_submit(const switchboard *s, const router *r, uint64_t id, co
     send_body(s, r, PB__TO_ROUTER__BODY_STEP, &step);
 }
 
-static void take_submit(switchboard *s, const router *r, const Pb__Submit *message) {
+static void take_submit(switchboard *s, router *r, const Pb__Submit *message) {
+    r->n_submitted++;
     if (!r->has_card) {
         refuse_submit(s, r, message->id, "the router has not asked for this worker's card");
         return;
@@ -251,7 +260,7 @@ void switchboard_take(switchboard *s, const link_event *event, uint64_t now_ns) 
         vec_push(&s->routers, (router){.peer = event->peer, .address = mem_strdup(event->address)});
     router *r = find_router(s, event->peer);
     switch (event->kind) {
-    case LINK_CONNECTED: send_body(s, r, PB__TO_ROUTER__BODY_STATUS, &s->status); break;
+    case LINK_CONNECTED: send_status(s, r); break;
     case LINK_MESSAGE: take_message(s, r, event->to_worker, now_ns); break;
     case LINK_GARBLED: log_warn("ignored a garbled message from the router at %s", r->address); break;
     case LINK_DROPPED: lose_router(s, r); break;
@@ -262,7 +271,10 @@ void switchboard_take(switchboard *s, const link_event *event, uint64_t now_ns) 
 /* ---- To the routers ---- */
 
 static void send_share(switchboard *s, const router *r, const Pb__Step *step) {
+    Pb__Load load = *step->load;
+    load.submitted = r->n_submitted;
     Pb__Step share = *step;
+    share.load = &load;
     share.outputs = s->output_pointers.at;
     share.n_outputs = 0;
     for (size_t i = 0; i < step->n_outputs; i++) {
