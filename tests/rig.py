@@ -20,6 +20,7 @@ TINY, LLAMA = ROOT / "tests/fixtures/tiny-hybrid", ROOT / "tests/fixtures/tiny-l
 MTP = ROOT / "tests/fixtures/tiny-mtp"
 END_OF_TEXT, IM_START, IM_END = 984, 985, 986
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 T = TypeVar("T")

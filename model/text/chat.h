@@ -1,7 +1,8 @@
 /* Turns an OpenAI chat request into a prompt, with the checkpoint's own template and tokenizer.
  *
  * Only the template's markup yields control tokens: text from the request is encoded as plain text, except for the
- * tags of a think block that opens an assistant message. A chat is immutable; any number of threads may use it. */
+ * tags of a think block that opens an assistant message. For a template that knows nothing of tools, they and their
+ * calls and results are written into the messages' text. A chat is immutable; any number of threads may use it. */
 #pragma once
 
 #include "common/buf.h"
@@ -52,6 +53,12 @@ chat *chat_new(const char *template_text, const json_t *tokenizer_config, const 
 void chat_free(chat *c); /* Accepts NULL. */
 
 /* Reads messages, tools, chat_template_kwargs, enable_thinking, reasoning_effort, add_generation_prompt and
- * continue_final_message from the request, and ignores its other fields. A prompt of more than max_tokens fails as
- * CHAT_TOO_LONG; 0 sets no limit. Fills prompt, or fills error and leaves nothing to free. */
+ * continue_final_message from the request, and ignores its other fields, and null tools. A prompt of more than
+ * max_tokens fails as CHAT_TOO_LONG; 0 sets no limit. Fills prompt, or fills error and leaves nothing to free. */
 bool chat_encode(const chat *c, const json_t *request, size_t max_tokens, chat_prompt *prompt, chat_error *error);
+
+/* A tool call's arguments as a new object, whatever the text holds: one that was cut short is closed. */
+json_t *chat_parse_arguments(const char *text, size_t len);
+
+#define CHAT_EFFORT_NAMES "none, minimal, low, medium, high, xhigh or max"
+int chat_effort_rank(const json_t *name); /* Its place among those, or -1. */

@@ -15,5 +15,10 @@ bool api_error_set(api_error *e, int status, const char *code, const char *forma
     __attribute__((format(printf, 4, 5)));
 bool api_error_field(api_error *e, const char *param, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
-void api_error_write(const api_error *e, buf *out); /* In OpenAI's shape. */
-void api_error_respond(const api_error *e, http_request *request);
+/* Follows api_error_field: puts `parent[index]` in front of the field, which may have been empty. Returns false. */
+bool api_error_within(api_error *e, const char *parent, size_t index);
+
+void api_error_write(const api_error *e, buf *out);        /* In OpenAI's shape. */
+void api_error_write_member(const api_error *e, buf *out); /* The same without its outer braces. */
+void api_error_write_anthropic(const api_error *e, buf *out);
+void api_error_respond(const api_error *e, http_request *request); /* In the shape of the request's route. */

@@ -230,8 +230,9 @@ static void beat(evutil_socket_t fd, short what, void *context) {
     if (now_ns - c->last_write_ns >= period_ns) {
         if (!c->has_begun) begin_reply(c);
         buf *events = empty_scratch(c);
-        c->g->dialect->write_heartbeat(&c->reply, events);
+        if (!http_unsent(c->request)) c->g->dialect->write_heartbeat(&c->reply, events);
         send_events(c, events, now_ns);
+        c->last_write_ns = now_ns;
     }
     uint64_t wait_us = DIV_UP(c->last_write_ns + period_ns - now_ns, 1000);
     struct timeval wait = {(time_t)(wait_us / 1000000), (suseconds_t)(wait_us % 1000000)};

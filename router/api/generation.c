@@ -1,6 +1,7 @@
 #include "router/api/generation.h"
 
 #include "common/util.h"
+#include "router/api/constraint.h"
 #include "router/api/dialect/dialect.h"
 #include "router/api/json_in.h"
 #include "router/api/json_out.h"
@@ -10,7 +11,7 @@
 #include <string.h>
 #include <sys/random.h>
 
-enum { COMPLETION_MAX_TOKENS = 16, MAX_SALT_BYTES = 1024 };
+enum { COMPLETION_MAX_TOKENS = 16, MAX_SALT_BYTES = 1024, SCORE_TEXT_BYTES = 32 };
 #define MAX_REQUEST_BYTES (128 * MIB) /* Of ids, and of what the reply repeats from the prompts. */
 
 /* Below this, dividing logits by the temperature can overflow, and sampling is greedy in all but name. */
@@ -26,30 +27,17 @@ typedef struct {
     bool echo;
 } reading;
 
-static bool is_set(const json_t *value) {
-    if (json_is_string(value)) return json_string_length(value) > 0;
-    if (json_is_array(value)) return json_array_size(value) > 0;
-    return value && !json_is_false(value);
-}
-
 /* Unknown fields are ignored, but ignoring one of these would give an answer to some other question. */
 static bool refuse_unsupported(const reading *r) {
-    static const char *const fields[] = {
-        "suffix",         "structured_outputs", "guided_json",       "guided_regex", "guided_choice",
-        "guided_grammar", "use_beam_search",    "allowed_token_ids", "bad_words",    "truncate_prompt_tokens",
-        "chat_template",  "prompt_embeds",      "prompt_logprobs",   "audio"};
+    static const char *const fields[] = {"suffix",        "use_beam_search",        "allowed_token_ids",
+                                         "bad_words",     "truncate_prompt_tokens", "chat_template",
+                                         "prompt_embeds", "prompt_logprobs",        "audio"};
     for (size_t i = 0; i < COUNT_OF(fields); i++)
-        if (is_set(json_in_get(r->body, fields[i]))) return api_error_field(r->e, fields[i], "is not supported");
-    const json_t *format = json_in_get(r->body, "response_format");
-    if (format && !json_in_is(json_in_get(format, "type"), "text"))
-        return api_error_field(r->e, "response_format", "is supported only as {\"type\": \"text\"}");
-    static const char *const tool_fields[] = {"tool_choice", "function_call"};
-    for (size_t i = 0; i < COUNT_OF(tool_fields); i++) {
-        const json_t *choice = json_in_get(r->body, tool_fields[i]);
-        if (choice && !json_in_is(choice, "auto") && !json_in_is(choice, "none"))
-            return api_error_field(r->e, tool_fields[i], "is supported only as \"auto\" or \"none\"");
-    }
-    return true;
+        if (json_in_is_set(json_in_get(r->body, fields[i])))
+            return api_error_field(r->e, fields[i], "is not supported");
+    const json_t *choice = json_in_get(r->body, "function_call");
+    return !choice || json_in_is(choice, "auto") || json_in_is(choice, "none") ||
+           api_error_field(r->e, "function_call", "is not supported; use 'tools' and 'tool_choice'");
 }
 
 static bool read_sampling(reading *r) {
@@ -89,7 +77,7 @@ static bool read_choices(reading *r) {
 
 static bool read_lengths(reading *r) {
     int64_t min = 0, max = r->g->dialect == &dialect_completion ? COMPLETION_MAX_TOKENS : INT64_MAX;
-    if (!json_in_integer(r->body, "max_tokens", 1, INT64_MAX, &max, r->e) ||
+    if (!json_in_integer(r->body, "max_tokens", r->echo ? 0 : 1, INT64_MAX, &max, r->e) ||
         !json_in_integer(r->body, "max_completion_tokens", 1, INT64_MAX, &max, r->e) ||
         !json_in_integer(r->body, "min_tokens", 0, max, &min, r->e))
         return false;
@@ -163,14 +151,15 @@ static bool read_stop_tokens(reading *r) {
 
 static bool read_stop_strings(reading *r) {
     generation *g = r->g;
-    const json_t *given = json_in_get(r->body, "stop");
+    const char *field = g->dialect->stop_field;
+    const json_t *given = json_in_get(r->body, field);
     size_t n = json_is_array(given) ? json_array_size(given) : given != NULL;
-    if (n > STOP_STRINGS_MAX) return api_error_field(r->e, "stop", "may hold at most %d strings", STOP_STRINGS_MAX);
+    if (n > STOP_STRINGS_MAX) return api_error_field(r->e, field, "may hold at most %d strings", STOP_STRINGS_MAX);
     for (size_t i = 0; i < n; i++) {
         const json_t *stop = json_is_array(given) ? json_array_get(given, i) : given;
         size_t len = json_string_length(stop);
         if (!json_is_string(stop) || len > STOP_STRING_MAX_BYTES)
-            return api_error_field(r->e, "stop", "must be a string of at most %d bytes, or an array of them",
+            return api_error_field(r->e, field, "must be a string of at most %d bytes, or an array of them",
                                    STOP_STRING_MAX_BYTES);
         if (len) vec_push(&g->stops, stop_string_make(json_string_value(stop), len));
         g->n_bytes += len * (1 + sizeof(uint16_t));
@@ -183,13 +172,13 @@ static bool read_stop_strings(reading *r) {
 static bool read_logprobs(reading *r) {
     int64_t n_top = 0;
     bool wanted = false;
-    if (r->g->dialect == &dialect_chat) {
+    if (r->g->dialect != &dialect_completion) {
         if (!json_in_bool(r->body, "logprobs", &wanted, r->e) ||
             !json_in_integer(r->body, "top_logprobs", 0, LINK_MAX_TOP_LOGPROBS, &n_top, r->e))
             return false;
         if (n_top && !wanted) return api_error_field(r->e, "top_logprobs", "needs 'logprobs' to be true");
     } else {
-        wanted = is_set(json_in_get(r->body, "logprobs"));
+        wanted = json_in_is_set(json_in_get(r->body, "logprobs"));
         if (!json_is_false(json_in_get(r->body, "logprobs")) &&
             !json_in_integer(r->body, "logprobs", 0, LINK_MAX_TOP_LOGPROBS, &n_top, r->e))
             return false;
@@ -201,10 +190,10 @@ static bool read_logprobs(reading *r) {
 
 static bool read_reply_options(reading *r) {
     generation *g = r->g;
-    const json_t *options = json_in_get(r->body, "stream_options");
-    if (options && !json_is_object(options)) return api_error_field(r->e, "stream_options", "must be an object");
+    const json_t *options = NULL;
     r->rules.skip_special_tokens = true;
-    if (!json_in_bool(r->body, "stream", &g->stream, r->e) ||
+    if (!json_in_object(r->body, "stream_options", &options, r->e) ||
+        !json_in_bool(r->body, "stream", &g->stream, r->e) ||
         !json_in_bool(options, "stream_options.include_usage", &g->include_usage, r->e) ||
         !json_in_bool(options, "stream_options.continuous_usage_stats", &g->continuous_usage, r->e) ||
         !json_in_bool(r->body, "return_token_ids", &g->return_token_ids, r->e) ||
@@ -213,9 +202,9 @@ static bool read_reply_options(reading *r) {
         !json_in_bool(r->body, "include_stop_str_in_output", &r->rules.include_stop, r->e) ||
         !json_in_bool(r->body, "echo", &r->echo, r->e))
         return false;
-    if (r->echo && (g->dialect == &dialect_chat || r->submit.logprobs))
-        return api_error_field(r->e, "echo", "is supported only on /v1/completions, and without 'logprobs'");
-    return true;
+    r->submit.prompt_logprobs = g->scores_prompts = r->echo && r->submit.logprobs;
+    return !r->echo || g->dialect == &dialect_completion ||
+           api_error_field(r->e, "echo", "is supported only on /v1/completions");
 }
 
 static bool read_partition(reading *r, const char *tenant) {
@@ -256,9 +245,12 @@ static void complete_prompt(const reading *r, generation_prompt *p) {
     p->rules.max_tokens = submit->max_tokens =
         MIN(submit->max_tokens, r->g->model->card->max_model_len - submit->n_prompt);
     p->rules.min_tokens = submit->min_tokens = MIN(submit->min_tokens, submit->max_tokens);
-    size_t id_text_bytes = r->g->return_token_ids ? submit->n_prompt * sizeof "248000" : 0;
+    submit->max_tokens = MAX(submit->max_tokens, 1); /* The prompt's scores come with a token, which is then dropped. */
+    size_t bytes_per_token = (r->g->return_token_ids ? sizeof "248000" : 0) +
+                             (r->g->scores_prompts ? (submit->top_logprobs + 2) * SCORE_TEXT_BYTES : 0);
     size_t n_repeats = r->g->dialect == &dialect_completion ? r->g->n : 1;
-    r->g->n_bytes += sizeof *p + submit->n_prompt * sizeof(uint32_t) + n_repeats * (p->echo.len + id_text_bytes);
+    r->g->n_bytes += sizeof *p + submit->n_prompt * sizeof(uint32_t) +
+                     n_repeats * (p->echo.len + submit->n_prompt * bytes_per_token);
 }
 
 /* value is NULL for a chat. */
@@ -279,7 +271,7 @@ static bool read_prompt(const reading *r, const json_t *value, generation_prompt
 
 static bool read_prompts(const reading *r) {
     generation *g = r->g;
-    const json_t *given = g->dialect == &dialect_chat ? NULL : json_in_get(r->body, "prompt");
+    const json_t *given = g->dialect == &dialect_completion ? json_in_get(r->body, "prompt") : NULL;
     if (g->dialect == &dialect_completion && !given) return api_error_field(r->e, "prompt", "is required");
     const json_t *first = json_array_get(given, 0);
     bool is_list = json_is_string(first) || json_is_array(first);
@@ -300,9 +292,9 @@ generation *generation_parse(const json_t *body, const dialect *d, const served_
     generation *g = mem_zalloc(1, sizeof *g);
     *g = (generation){.dialect = d, .model = model, .n_bytes = sizeof *g};
     reading r = {.body = body, .g = g, .e = e, .submit = PB__SUBMIT__INIT};
-    if (refuse_unsupported(&r) && read_sampling(&r) && read_choices(&r) && read_lengths(&r) && read_biases(&r) &&
-        read_stop_tokens(&r) && read_stop_strings(&r) && read_logprobs(&r) && read_reply_options(&r) &&
-        read_partition(&r, tenant) && read_prompts(&r))
+    if (refuse_unsupported(&r) && read_sampling(&r) && read_choices(&r) && read_biases(&r) && read_stop_tokens(&r) &&
+        read_stop_strings(&r) && read_logprobs(&r) && read_reply_options(&r) && read_lengths(&r) &&
+        read_partition(&r, tenant) && read_prompts(&r) && constraint_apply(g, body, e))
         return g;
     generation_free(g);
     return NULL;
@@ -316,6 +308,8 @@ void generation_free(generation *g) {
         buf_free(&g->prompts[i].echo);
     }
     for (size_t i = 0; i < g->stops.n; i++) stop_string_free(&g->stops.at[i]);
+    tool_set_free(g->tools);
+    buf_free(&g->grammar);
     buf_free(&g->repeated);
     free(g->prompts);
     free(g->stops.at);

@@ -37,6 +37,8 @@ typedef struct {
     id_vec stop_tokens, bias_tokens;
     VEC(float) biases;
     VEC(stop_string) stops;
+    tool_set *tools;
+    buf grammar;
     uint8_t partition[LINK_PARTITION_BYTES];
 } generation;
 

@@ -43,11 +43,28 @@ struct intake {
 };
 
 static bool read_generation(intake *in, const json_t *body) {
-    generation *g = in->generation = generation_parse(body, in->dialect, in->model, in->tenant->partition, &in->error);
+    const dialect *d = in->dialect;
+    json_t *request = d->translate ? d->translate(body, &in->error) : json_incref((json_t *)body);
+    generation *g = in->generation =
+        request ? generation_parse(request, d, in->model, in->tenant->partition, &in->error) : NULL;
+    json_decref(request);
     if (!g) return false;
     g->tenant = in->tenant->index;
     for (uint32_t i = 0; i < g->n_prompts; i++) fleet_hash_prompt(&g->prompts[i].submit, &g->prompts[i].keys);
+    if (d->repeat) d->repeat(body, &g->repeated);
+    g->n_bytes += g->repeated.cap;
     return true;
+}
+
+static bool read_token_count(intake *in, const json_t *body) {
+    json_t *request = in->dialect->translate(body, &in->error);
+    chat_prompt prompt = {0};
+    bool counted = request && prompt_from_messages(in->model, request, (prompt_limit){.max_tokens = JSON_IN_MAX_VALUES},
+                                                   &prompt, &in->error);
+    if (counted) buf_printf(&in->reply, "{\"input_tokens\":%zu}", prompt.ids.n);
+    free(prompt.ids.at);
+    json_decref(request);
+    return counted;
 }
 
 static bool read_tokenize(intake *in, const json_t *body) {
@@ -159,6 +176,11 @@ static void accept_body(api *a, http_request *request, body_reader *read, const 
 
 void intake_chat(api *a, http_request *request) { accept_body(a, request, read_generation, &dialect_chat); }
 void intake_completion(api *a, http_request *request) { accept_body(a, request, read_generation, &dialect_completion); }
+void intake_responses(api *a, http_request *request) { accept_body(a, request, read_generation, &dialect_responses); }
+void intake_messages(api *a, http_request *request) { accept_body(a, request, read_generation, &dialect_messages); }
+void intake_count_tokens(api *a, http_request *request) {
+    accept_body(a, request, read_token_count, &dialect_messages);
+}
 void intake_tokenize(api *a, http_request *request) { accept_body(a, request, read_tokenize, NULL); }
 void intake_detokenize(api *a, http_request *request) { accept_body(a, request, read_detokenize, NULL); }
 

@@ -39,7 +39,8 @@ bool api_find_catalog(const api *a, catalog **models, api_error *e); /* Fails wh
 served_model *api_find_model(const catalog *models, const char *name, size_t len, uint64_t dice, api_error *e);
 
 bool intake_start(api *a, errmsg *err);
-api_route intake_chat, intake_completion, intake_tokenize, intake_detokenize;
+api_route intake_chat, intake_completion, intake_responses, intake_messages, intake_count_tokens, intake_tokenize,
+    intake_detokenize;
 
 /* Takes the generation, and a reference to its model. */
 void call_start(api *a, http_request *request, generation *g, served_model *model, uint64_t arrived_ns);

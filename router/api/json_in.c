@@ -92,6 +92,18 @@ bool json_in_is(const json_t *value, const char *text) {
            !strcmp(json_string_value(value), text);
 }
 
+int json_in_which(const json_t *value, const char *const *texts) {
+    for (int i = 0; texts[i]; i++)
+        if (json_in_is(value, texts[i])) return i;
+    return -1;
+}
+
+bool json_in_is_set(const json_t *value) {
+    if (json_is_string(value)) return json_string_length(value) > 0;
+    if (json_is_array(value)) return json_array_size(value) > 0;
+    return value && !json_is_false(value);
+}
+
 bool json_in_bool(const json_t *object, const char *name, bool *to, api_error *e) {
     const json_t *value = json_in_get(object, name);
     if (!value) return true;
@@ -136,6 +148,14 @@ bool json_in_string(const json_t *object, const char *name, const json_t **to, a
     const json_t *value = json_in_get(object, name);
     if (!value) return true;
     if (!json_is_string(value)) return api_error_field(e, name, "must be a string");
+    *to = value;
+    return true;
+}
+
+bool json_in_object(const json_t *object, const char *name, const json_t **to, api_error *e) {
+    const json_t *value = json_in_get(object, name);
+    if (!value) return true;
+    if (!json_is_object(value)) return api_error_field(e, name, "must be an object");
     *to = value;
     return true;
 }

@@ -50,6 +50,16 @@ void json_out_string(buf *out, const char *text) {
     buf_free(&valid);
 }
 
+static int append(const char *bytes, size_t n, void *out) {
+    buf_add(out, bytes, n);
+    return 0;
+}
+
+/* In ASCII, which escapes the line separators too. */
+void json_out_value(buf *out, const json_t *value) {
+    json_dump_callback(value, append, out, JSON_ENCODE_ANY | JSON_COMPACT | JSON_ENSURE_ASCII);
+}
+
 void json_out_count(buf *out, uint64_t n) {
     char digits[20], *end = digits + sizeof digits, *first = end;
     do *--first = (char)('0' + n % 10);

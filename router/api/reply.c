@@ -62,7 +62,7 @@ size_t reply_choice_bytes(const reply_choice *c) {
 
 size_t reply_take(reply *r, reply_choice *c, const Pb__Output *output) {
     decoder *d = &c->decoder;
-    if (!d->n_tokens && r->g->scores_prompts) logprobs_add_prompt(c, r->g, output);
+    if (!d->n_tokens && output->n_tokens && r->g->scores_prompts) logprobs_add_prompt(c, r->g, output);
     if (!d->rules->max_tokens) decoder_end(d, DECODER_AT_LENGTH);
     r->usage.reasoning -= d->n_reasoning_tokens;
     size_t n = 0;
@@ -79,6 +79,14 @@ size_t reply_take(reply *r, reply_choice *c, const Pb__Output *output) {
     r->usage.reasoning += d->n_reasoning_tokens;
     r->usage.completion += n;
     return n;
+}
+
+void reply_write_origin(const reply *r, buf *out) {
+    json_out_literal(out, ",\"model\":");
+    json_out_string(out, r->g->model->card->name);
+    json_out_literal(out, ",\"system_fingerprint\":");
+    json_out_string(out, r->fingerprint);
+    buf_printf(out, ",\"seed\":%" PRId64, r->g->seed);
 }
 
 void reply_write_part_id(const reply *r, const reply_choice *c, const reply_part *part, const char *prefix, buf *out) {

@@ -19,6 +19,9 @@ typedef struct {
 static const route routes[] = {
     {"POST", "/v1/chat/completions", intake_chat, ACCESS_CLIENT},
     {"POST", "/v1/completions", intake_completion, ACCESS_CLIENT},
+    {"POST", "/v1/responses", intake_responses, ACCESS_CLIENT},
+    {"POST", "/v1/messages", intake_messages, ACCESS_CLIENT},
+    {"POST", "/v1/messages/count_tokens", intake_count_tokens, ACCESS_CLIENT},
     {"POST", "/tokenize", intake_tokenize, ACCESS_CLIENT},
     {"POST", "/detokenize", intake_detokenize, ACCESS_CLIENT},
     {"GET", "/v1/models", status_models, ACCESS_CLIENT},

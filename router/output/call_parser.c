@@ -67,9 +67,7 @@ static void take_parameter_tag(call_parser *p) {
 static bool must_be_string(const call_parser *p) {
     if (p->types == STRINGS) return true;
     if (!(p->types & STRINGS) || p->held.len <= MAX_SCALAR_BYTES) return false;
-    size_t first = 0;
-    while (first < MAX_SCALAR_BYTES && markup_is_space(p->held.data[first])) first++;
-    char c = p->held.data[first];
+    char c = p->held.data[0];
     return !(c == '{' && p->types & JSON_TYPES_OF(JSON_OBJECT)) && !(c == '[' && p->types & JSON_TYPES_OF(JSON_ARRAY));
 }
 
@@ -104,7 +102,7 @@ static bool write_typed(call_parser *p) {
     if (!len) return false;
     respell(&text, &len);
     json_types type = type_of_text(text, len);
-    if (p->types & STRINGS) type &= len == p->held.len || *text == '{' || *text == '[' ? p->types & ~STRINGS : 0;
+    if (p->types & STRINGS) type &= len == p->held.len ? p->types & ~STRINGS : 0;
     if (type) buf_add(&p->output, text, len);
     return type;
 }
@@ -114,7 +112,7 @@ static void take_value(call_parser *p) {
     const char *text = rest_of(p).text;
     markup_match m =
         skip_to(p, PATTERNS("\n</parameter>| <parameter=", "\n</parameter>| </function>",
-                            "\n</parameter>| </tool_call>", "\n</parameter>| $", "|\n</function> </tool_call>"));
+                            "\n</parameter>| </tool_call>", "\n</parameter>| $", "|\n</function> </tool_call> $"));
     if (p->state == CALL_IN_STRING) {
         json_out_escaped(&p->output, text, m.start);
     } else {
@@ -205,14 +203,14 @@ static void take_markup(call_parser *p) {
     }
 }
 
-static bool take_text(call_parser *p, bool declared_only, call_event *event) {
+static bool take_text(call_parser *p, call_filter filter, call_event *event) {
     bool is_xml = p->format == CHAT_CALLS_XML;
     markup_text in = rest_of(p);
     markup_match m =
         markup_find(in, PATTERNS(is_xml ? " <tool_call> <function=*>" : " <tool_call> { \"name\" : \"*\""));
     bool is_call = m.which == 0 && !m.start;
     if (is_call) p->tool = tool_set_find(p->tools, m.name, m.name_len);
-    if (is_call && (p->tool || !declared_only)) {
+    if (is_call && (filter == CALLS_ALL || (filter == CALLS_DECLARED && p->tool))) {
         *event = (call_event){CALL_EVENT_NAME, m.name, m.name_len};
         p->state = is_xml ? CALL_BETWEEN_PARAMETERS : CALL_BEFORE_OBJECT;
         p->has_parameters = false;
@@ -223,10 +221,10 @@ static bool take_text(call_parser *p, bool declared_only, call_event *event) {
     return event->len > 0;
 }
 
-bool call_parser_next(call_parser *p, bool declared_only, call_event *event) {
+bool call_parser_next(call_parser *p, call_filter filter, call_event *event) {
     p->output.len = 0;
     while (p->n_taken < p->input.len && !p->output.len) {
-        if (p->state == CALL_IN_TEXT) return take_text(p, declared_only, event);
+        if (p->state == CALL_IN_TEXT) return take_text(p, filter, event);
         call_parser before = *p;
         take_markup(p);
         if (p->n_taken == before.n_taken && p->state == before.state) break;

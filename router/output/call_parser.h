@@ -17,6 +17,7 @@ typedef struct {
     size_t len;
 } call_event;
 
+typedef enum { CALLS_ALL, CALLS_DECLARED, CALLS_NONE } call_filter;
 typedef enum { CALL_INPUT_OPEN, CALL_INPUT_STOPPED, CALL_INPUT_CUT } call_input;
 
 /* The owner zeroes it and sets the first two fields. */
@@ -49,6 +50,6 @@ void call_parser_free(call_parser *p);
 void call_parser_feed(call_parser *p, const char *utf8, size_t len);
 /* A stop closes a call that lacks only its closing tags. A cut leaves it open. */
 void call_parser_end(call_parser *p, call_input how);
-/* False once it needs more input. With declared_only, a call to an unknown tool is text. */
-bool call_parser_next(call_parser *p, bool declared_only, call_event *event);
+/* False once it needs more input. A call that the filter does not pass is text. */
+bool call_parser_next(call_parser *p, call_filter filter, call_event *event);
 bool call_parser_is_inside(const call_parser *p); /* Whether the last call's arguments are unfinished. */

@@ -5,6 +5,8 @@
 
 #include <string.h>
 
+enum { BREAKS_AFTER_THINKING = 2 };
+
 static const char open_tag[] = "<think>", close_tag[] = "</think>";
 
 void decoder_init(decoder *d, const decoder_rules *rules, decoder_sink *sink, void *context) {
@@ -53,6 +55,7 @@ static size_t undecided_answer(const decoder *d) {
 /* Each phase takes what it can of the text, and returns how many bytes that was. */
 
 static size_t take_answer(decoder *d, const char *text, size_t len) {
+    d->has_answered |= len > 0;
     for (size_t i = 0; d->rules->n_stops && i < len; i++) {
         d->stopped_by = advance_stops(d, text[i]);
         if (!d->stopped_by) continue;
@@ -88,7 +91,8 @@ static size_t take_opening(decoder *d, const char *text, size_t len) {
 
 static size_t take_breaks(decoder *d, const char *text, size_t len) {
     size_t n = 0;
-    while (n < len && text[n] == '\n') n++;
+    bool is_counted = d->phase == DECODER_THINK_CLOSED && d->rules->answer_stands_alone;
+    while (n < len && text[n] == '\n' && !(is_counted && ++d->n_breaks > BREAKS_AFTER_THINKING)) n++;
     if (n < len) d->phase = d->phase == DECODER_THINK_OPENED ? DECODER_THINKING : DECODER_ANSWERING;
     return n;
 }
@@ -104,6 +108,7 @@ static size_t take_reasoning(decoder *d, const char *text, size_t len) {
             release(d, d->n_breaks + d->n_tag);
             buf_truncate(&d->held, 0);
             d->phase = DECODER_THINK_CLOSED;
+            d->n_breaks = 0;
             return i + 1;
         }
     }
@@ -140,8 +145,13 @@ static void begin_call(decoder *d, const call_event *name) {
     d->sink(d->context, DECODER_CALL, name->text, name->len);
 }
 
+static call_filter possible_calls(const decoder *d) {
+    if (d->has_answered && d->rules->answer_stands_alone) return CALLS_NONE;
+    return is_thinking(d) ? CALLS_DECLARED : CALLS_ALL;
+}
+
 static void take_calls(decoder *d) {
-    for (call_event e; d->finish == DECODER_RUNNING && call_parser_next(&d->calls, is_thinking(d), &e);) {
+    for (call_event e; d->finish == DECODER_RUNNING && call_parser_next(&d->calls, possible_calls(d), &e);) {
         switch (e.kind) {
         case CALL_EVENT_TEXT: take_text(d, e.text, e.len); break;
         case CALL_EVENT_NAME: begin_call(d, &e); break;

@@ -35,6 +35,7 @@ typedef struct {
     const tool_set *tools; /* NULL leaves calls as text. */
     chat_call_format call_format;
     bool one_call;            /* The output stops where a second would begin. */
+    bool answer_stands_alone; /* A grammar rules it: once it has begun, tags are text and line breaks count. */
     const stop_string *stops; /* Matched in the answer alone, and only after min_tokens. */
     size_t n_stops;
     const uint32_t *stop_tokens;
@@ -58,6 +59,7 @@ typedef struct {
     enum { DECODER_MAY_THINK, DECODER_THINK_OPENED, DECODER_THINKING, DECODER_THINK_CLOSED, DECODER_ANSWERING } phase;
     utf8_stream utf8;
     call_parser calls;
+    bool has_answered;
     bool has_thought;  /* Some of the present token belongs to the think block. */
     buf fresh;         /* The characters that the present token completed. */
     buf held;          /* Text of the present phase that is not yet sent. */

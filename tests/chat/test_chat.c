@@ -232,11 +232,32 @@ TEST(errors_name_the_field) {
         {USER("a"), "'chat_template_kwargs': []", "chat_template_kwargs: "},
         {USER("a"), "'chat_template_kwargs': {'enable_thinking': 'no'}", "chat_template_kwargs.enable_thinking: "},
         {USER("a"), "'continue_final_message': true, 'add_generation_prompt': true", "continue_final_message: "},
-        {USER("a") "," MESSAGE("tool", "r"), "",
-         "messages: the model's chat template refuses this: Unknown role: tool"},
     };
     use_tiny();
     for (size_t i = 0; i < COUNT_OF(cases); i++) expect_part(cases[i][0], cases[i][1], cases[i][2]);
+    use_source("{{ raise_exception('No.') }}");
+    expect(USER("a"), "", "messages: the model's chat template refuses this: No.");
+}
+
+static chat_call_format format_of(const char *call) {
+    char *source = mem_printf(
+        "{%% for m in messages %%}{{ m.content }}{%% for c in m.tool_calls or [] %%}%s{%% endfor %%}{%% endfor %%}",
+        call);
+    use_source(source);
+    json_t *request = request_of(USER("a"), "");
+    chat_prompt prompt;
+    chat_error error;
+    assert_true(chat_encode(current, request, 0, &prompt, &error));
+    json_decref(request);
+    free(prompt.ids.at);
+    free(source);
+    return prompt.call_format;
+}
+
+TEST(the_form_of_calls_is_learnt_from_the_template) {
+    assert_int_equal(format_of("<tool_call>\n<function={{ c.function.name }}>"), CHAT_CALLS_XML);
+    assert_int_equal(format_of("<tool_call>\n{{ c.function | tojson }}"), CHAT_CALLS_JSON);
+    assert_int_equal(format_of("[CALL]{{ c.function | tojson }}"), CHAT_CALLS_UNKNOWN);
 }
 
 TEST(the_token_limit_is_exact) {
@@ -364,6 +385,7 @@ int main(void) {
         cmocka_unit_test(efforts_map_to_those_the_template_has),
         cmocka_unit_test(only_the_template_yields_control_tokens),
         cmocka_unit_test(errors_name_the_field),
+        cmocka_unit_test(the_form_of_calls_is_learnt_from_the_template),
         cmocka_unit_test(the_token_limit_is_exact),
         cmocka_unit_test(long_conversations_work_up_to_the_limit),
         cmocka_unit_test(the_template_may_come_from_the_config),

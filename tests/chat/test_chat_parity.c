@@ -29,15 +29,31 @@ static bool agrees(const chat *c, const json_t *request, const char *expected) {
     return expected && strcmp(hash, expected) == 0;
 }
 
+static bool uses_tools(const json_t *request) {
+    size_t i;
+    json_t *message;
+    json_array_foreach(json_object_get(request, "messages"), i, message) {
+        if (json_array_size(json_object_get(message, "tool_calls")) ||
+            !strcmp(json_string_value(json_object_get(message, "role")), "tool"))
+            return true;
+    }
+    return json_array_size(json_object_get(request, "tools"));
+}
+
+/* Where a template knows nothing of tools, transformers loses them or fails, and we write them into the text. */
 static void template_agrees(void **state) {
     size_t column = *(size_t *)*state, i, n_wrong = 0;
     char *path = resolve(json_array_get(json_object_get(fixture, "templates"), column));
     chat *c = file_exists(path) ? text_model_chat(&model, path) : NULL;
+    buf source = c ? read_text("", path) : (buf){0};
+    bool has_tools = c && strstr(source.data, "tool");
+    buf_free(&source);
     free(path);
     if (!c) skip();
     json_t *cases = json_object_get(fixture, "cases"), *item;
     assert_true(json_array_size(cases) > 0);
     json_array_foreach(cases, i, item) {
+        if (!has_tools && uses_tools(json_object_get(item, "request"))) continue;
         const char *expected = json_string_value(json_array_get(json_object_get(item, "hashes"), column));
         if (!agrees(c, json_object_get(item, "request"), expected) && n_wrong++ < 3)
             print_error("conversation %zu differs%s\n", i, expected ? "" : ": transformers fails");

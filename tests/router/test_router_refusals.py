@@ -47,10 +47,16 @@ BAD_VALUES = {
     "stream_options": [True],
     "ignore_eos": [1],
     "cache_salt": [5, "a" * 1025],
-    "response_format": [{"type": "json_object"}, {"type": "json_schema"}, {"type": "text\0"}, "text"],
+    "response_format": [{"type": "json_schema"}, {"type": "text\0"}, "text"],
     "tool_choice": ["required", {"type": "function", "function": {"name": "f"}}],
     "suffix": ["end"],
-    "guided_json": [{}],
+    "guided_json": [5, "{"],
+    "guided_regex": [5, "("],
+    "guided_choice": ["a", [5]],
+    "guided_grammar": ["root ::= a"],
+    "structured_outputs": [5],
+    "parallel_tool_calls": [0],
+    "thinking_token_budget": [-2, "1"],
     "prompt_logprobs": [0],
 }
 
@@ -72,7 +78,7 @@ def test_a_bad_value_names_its_field(rig, field):
             for p in (None, "", [], [[]], [1003], [2**32], [1, "a"], ["a", 1], {})
         ],
         (COMPLETIONS, {"prompt": ["a"] * 17, "n": 128}, "prompt"),
-        (COMPLETIONS, {"prompt": "a", "echo": True, "logprobs": 0}, "echo"),
+        (CHAT, {"messages": HELLO, "echo": True}, "echo"),
         (COMPLETIONS, {"prompt": "a", "logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias"),
         (COMPLETIONS, {"prompt": "a", "stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         *[(CHAT, {"messages": messages}, "messages") for messages in (None, [], "a")],

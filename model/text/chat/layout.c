@@ -9,6 +9,7 @@ const char *const chat_efforts[CHAT_N_EFFORTS] = {"none", "minimal", "low", "med
 #define ANSWER "@answer@"
 #define FOLLOW_UP "@follow-up@"
 #define REMINDER "@reminder@"
+#define TOOL "@tool@"
 #define STAND_IN "@stand-in@"
 
 typedef struct {
@@ -101,6 +102,24 @@ static void learn_later_system(probe *p) {
     free(text);
 }
 
+static chat_call_format learn_call_format(probe *p) {
+    json_object_set_new(p->variables, "tools",
+                        json_pack("[{ss s{ss ss s{ss s{}}}}]", "type", "function", "function", "name", TOOL,
+                                  "description", "", "parameters", "type", "object", "properties"));
+    json_array_clear(p->messages);
+    add_message(p, "user", QUESTION);
+    json_array_append_new(p->messages,
+                          json_pack("{ss ss s[{ss s{ss s{}}}]}", "role", "assistant", "content", "", "tool_calls",
+                                    "type", "function", "function", "name", TOOL, "arguments"));
+    char *text = render(p, false);
+    const char *call = after(after(text, QUESTION), CHAT_CALL_OPEN);
+    chat_call_format format = strstr(call, "<function=" TOOL ">")                       ? CHAT_CALLS_XML
+                              : strstr(call, "{\"name\": \"" TOOL "\", \"arguments\":") ? CHAT_CALLS_JSON
+                                                                                        : CHAT_CALLS_UNKNOWN;
+    free(text);
+    return format;
+}
+
 static bool mentions(const char *source, size_t len, const char *word) {
     return memmem(source, len, word, strlen(word));
 }
@@ -110,6 +129,7 @@ bool chat_layout_learn(chat_layout *layout, const char *source, size_t len, json
     if (!layout->template) return false;
     layout->reads_reasoning = mentions(source, len, "reasoning_content");
     layout->mentions_thinking = mentions(source, len, THINK_OPEN) || mentions(source, len, THINK_CLOSE);
+    layout->ignores_tools = !mentions(source, len, "tool");
 
     probe p = {.layout = layout, .variables = json_copy(variables), .messages = json_array()};
     json_object_set_new(p.variables, "messages", p.messages);
@@ -124,6 +144,7 @@ bool chat_layout_learn(chat_layout *layout, const char *source, size_t len, json
         learn_headers(&p, asked);
         learn_efforts(&p);
         learn_later_system(&p);
+        layout->call_format = layout->ignores_tools ? CHAT_CALLS_JSON : learn_call_format(&p);
     } else {
         *err = p.error.message;
     }

@@ -1,6 +1,7 @@
 /* A compiled chat template and how it lays a conversation out, learnt once by rendering a few tiny ones. */
 #pragma once
 
+#include "model/text/chat.h"
 #include "model/text/jinja/jinja.h"
 
 #define THINK_OPEN "<think>"
@@ -22,6 +23,8 @@ typedef struct {
     bool accepts_effort[CHAT_N_EFFORTS];
     bool reads_reasoning; /* From a message's reasoning_content. */
     bool mentions_thinking;
+    bool ignores_tools;
+    chat_call_format call_format;
 } chat_layout;
 
 /* variables holds what every rendering gets. Either way, the layout must be freed. */

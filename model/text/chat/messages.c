@@ -52,7 +52,15 @@ static bool refuse_part_type(chat_request *q, const json_t *type) {
     return chat_refuse(q, "type", "'%.*s' parts are not supported; this server takes only text", len, name);
 }
 
-static bool add_part(chat_request *q, const json_t *part, buf *text) {
+/* Claude Code opens its system prompt with a line that differs in each request, and would spoil the cached prefix. */
+static size_t billing_line_len(const char *text) {
+    static const char opening[] = "x-anthropic-billing-header:";
+    if (strncmp(text, opening, LEN(opening)) != 0) return 0;
+    size_t len = strcspn(text, "\n");
+    return len + strspn(text + len, "\n");
+}
+
+static bool add_part(chat_request *q, const json_t *part, role r, buf *text) {
     static const char *const types[] = {"text", "input_text", "output_text", "refusal"};
     if (json_is_object(part)) {
         const json_t *type = chat_member(part, "type");
@@ -63,16 +71,17 @@ static bool add_part(chat_request *q, const json_t *part, buf *text) {
         if (!json_is_string(part)) return chat_refuse(q, key, "must be a string");
     }
     if (!json_is_string(part)) return chat_refuse(q, "", "must be an object");
-    buf_add(text, json_string_value(part), json_string_length(part));
+    size_t n_dropped = r == SYSTEM ? billing_line_len(json_string_value(part)) : 0;
+    buf_add(text, json_string_value(part) + n_dropped, json_string_length(part) - n_dropped);
     return true;
 }
 
-static bool add_content(chat_request *q, const json_t *message, buf *text) {
+static bool add_content(chat_request *q, const json_t *message, role r, buf *text) {
     const json_t *content = chat_member(message, "content");
-    if (json_is_string(content)) return add_part(q, content, text);
+    if (json_is_string(content)) return add_part(q, content, r, text);
     if (content && !json_is_array(content)) return chat_refuse(q, "content", "must be a string or an array of parts");
     for (size_t i = 0; i < json_array_size(content); i++)
-        if (!add_part(q, json_array_get(content, i), text)) return chat_refuse_in(q, "content", i);
+        if (!add_part(q, json_array_get(content, i), r, text)) return chat_refuse_in(q, "content", i);
     return true;
 }
 
@@ -163,7 +172,7 @@ static void copy_other_fields(json_t *message, const json_t *given) {
     }
 }
 
-static bool finish_message(chat_request *q, const json_t *given, role r, const buf *text) {
+static bool finish_message(chat_request *q, const json_t *given, role r, buf *text) {
     size_t position = json_array_size(q->messages);
     bool is_later_system = r == SYSTEM && position > 0;
     if (is_later_system && q->layout->later_system == LATER_SYSTEM_DROPPED) r = USER;
@@ -172,6 +181,7 @@ static bool finish_message(chat_request *q, const json_t *given, role r, const b
     if (r == ASSISTANT) {
         q->n_replies++;
         if (!read_reasoning(q, message) || !read_tool_calls(q, message)) return false;
+        if (q->layout->ignores_tools) chat_write_calls(json_object_get(message, "tool_calls"), text);
         set_reply(q, message, text);
         return true;
     }
@@ -187,17 +197,38 @@ static bool is_system(const json_t *message) {
     return is_one_of(json_object_get(message, "role"), names, COUNT_OF(names), &i);
 }
 
-/* text arrives holding the leading system messages before this one, which are merged into the last of them. */
-static bool read_message(chat_request *q, const json_t *messages, size_t i, buf *text) {
-    const json_t *given = json_array_get(messages, i), *next = json_array_get(messages, i + 1);
-    role r = USER;
+static void describe_tools(chat_request *q, buf *system_text) {
+    if (q->undescribed_tools) chat_describe_tools(q->undescribed_tools, system_text);
+    q->undescribed_tools = NULL;
+}
+
+/* For a template that ignores tools, a run of results is one user message. */
+static bool add_result_text(chat_request *q, const json_t *given, buf *text) {
+    buf_puts(text, text->len ? "\n<tool_response>\n" : "<tool_response>\n");
+    bool ok = add_content(q, given, TOOL, text);
+    buf_puts(text, "\n</tool_response>");
+    return ok;
+}
+
+static bool add_text(chat_request *q, const json_t *given, role r, buf *text) {
     size_t merged_len = text->len;
     buf_puts(text, merged_len ? "\n\n" : "");
-    if (!read_role(q, given, &r) || !add_content(q, given, text)) return false;
+    bool ok = add_content(q, given, r, text);
     if (merged_len && text->len == merged_len + 2) buf_truncate(text, merged_len);
-    if (r == SYSTEM && !json_array_size(q->messages) && is_system(next)) return true;
+    return ok;
+}
+
+/* text arrives holding the messages that are merged into this one: leading system messages, or results. */
+static bool read_message(chat_request *q, const json_t *given, const json_t *next, buf *text) {
+    role r = USER;
+    if (!read_role(q, given, &r)) return false;
+    bool is_result_text = r == TOOL && q->layout->ignores_tools;
+    if (!(is_result_text ? add_result_text(q, given, text) : add_text(q, given, r, text))) return false;
+    if (is_result_text ? chat_is_result(next) : r == SYSTEM && !json_array_size(q->messages) && is_system(next))
+        return true;
+    describe_tools(q, text);
     if (!next && q->continues_final_message) buf_puts(text, CHAT_CONTINUATION_TAG " ");
-    bool ok = finish_message(q, given, r, text);
+    bool ok = finish_message(q, given, is_result_text ? USER : r, text);
     buf_truncate(text, 0);
     return ok;
 }
@@ -209,11 +240,19 @@ bool chat_read_messages(chat_request *q, const json_t *messages) {
     q->messages = json_array();
     json_object_set_new(q->input.variables, "messages", q->messages);
     buf text = {0};
+    if (q->undescribed_tools && !is_system(json_array_get(messages, 0))) {
+        describe_tools(q, &text);
+        set_text(add_message(q, SYSTEM, 0), "content", text.data, text.len);
+        buf_truncate(&text, 0);
+    }
+    uint32_t *order = chat_order_messages(messages);
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(messages); i++) {
-        ok = read_message(q, messages, i, &text) || chat_refuse_in(q, "messages", i);
+        ok = read_message(q, json_array_get(messages, order[i]), json_array_get(messages, order[i + 1]), &text) ||
+             chat_refuse_in(q, "messages", order[i]);
         if (ok && q->max_tokens && json_array_size(q->messages) > q->max_tokens) ok = chat_refuse_length(q);
     }
+    free(order);
     buf_free(&text);
     return ok;
 }

@@ -122,6 +122,7 @@ static bool encode(chat_request *q, const tokenizer *tok, const jinja_output *ou
     landmarks marks = find_landmarks(q, output);
     bool can_think = q->layout->mentions_thinking || tokenizer_find(tok, THINK_OPEN, strlen(THINK_OPEN)) != TOKEN_NONE;
     prompt->reasoning = reasoning_after(output, marks.turn_start, can_think);
+    prompt->call_format = q->layout->call_format;
     tokenize_status status = tokenize(q, tok, output, &marks, prompt);
     if (status == TOKENIZE_OK) return true;
     free(prompt->ids.at);

@@ -67,13 +67,21 @@ static bool check_tool(chat_request *q, const json_t *tool) {
 
 static bool read_tools(chat_request *q, json_t *tools) {
     if (tools && !json_is_array(tools)) return chat_refuse(q, "tools", "must be an array");
-    for (size_t i = 0; i < json_array_size(tools); i++)
-        if (!check_tool(q, json_array_get(tools, i))) return chat_refuse_in(q, "tools", i);
-    if (json_array_size(tools)) json_object_set(q->input.variables, "tools", tools);
-    return true;
+    json_t *served = json_array();
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(tools); i++) {
+        json_t *tool = json_array_get(tools, i);
+        if (json_is_null(tool)) continue;
+        ok = check_tool(q, tool) || chat_refuse_in(q, "tools", i);
+        json_array_append(served, tool);
+    }
+    if (json_array_size(served)) json_object_set(q->input.variables, "tools", served);
+    if (json_array_size(served) && q->layout->ignores_tools) q->undescribed_tools = served;
+    json_decref(served);
+    return ok;
 }
 
-static int effort_rank(const json_t *name) {
+int chat_effort_rank(const json_t *name) {
     for (int i = 0; i < CHAT_N_EFFORTS && json_is_string(name); i++)
         if (json_string_length(name) == strlen(chat_efforts[i]) && !strcmp(json_string_value(name), chat_efforts[i]))
             return i;
@@ -95,9 +103,8 @@ static const char *nearest_effort(const chat_layout *layout, int rank) {
 static bool read_thinking(chat_request *q, const json_t *request, const json_t *arguments) {
     const json_t *effort = chat_member(request, "reasoning_effort"),
                  *argument = chat_member(arguments, "reasoning_effort");
-    if (effort && effort_rank(effort) < 0)
-        return chat_refuse(q, "reasoning_effort", "must be none, minimal, low, medium, high, xhigh or max");
-    int rank = effort_rank(argument ? argument : effort);
+    if (effort && chat_effort_rank(effort) < 0) return chat_refuse(q, "reasoning_effort", "must be " CHAT_EFFORT_NAMES);
+    int rank = chat_effort_rank(argument ? argument : effort);
     if (rank >= 0)
         json_object_set_new(q->input.variables, "reasoning_effort", json_string(nearest_effort(q->layout, rank)));
 

@@ -13,7 +13,8 @@ typedef struct {
     chat_error *error;
 
     jinja_input input;
-    json_t *messages; /* Borrowed from the input. */
+    json_t *messages;                /* Borrowed from the input. */
+    const json_t *undescribed_tools; /* Those that the template ignores, until the system message has them. */
     bool adds_generation_prompt, continues_final_message;
     size_t n_replies; /* Assistant messages after the last user message. */
 } chat_request;
@@ -33,5 +34,11 @@ bool chat_make_prompt(chat_request *q, const tokenizer *tok, chat_prompt *prompt
 /* Puts an empty user message at the start of the conversation, after any system message. */
 void chat_insert_empty_query(chat_request *q);
 
-/* A tool call's arguments as a new object, whatever the text holds. */
-json_t *chat_parse_arguments(const char *text, size_t len);
+/* Templates show no ids, so the model pairs results with calls by their order. Gives the positions of the messages
+ * with each run of results in the order of its calls, and then their count. The caller frees it. */
+uint32_t *chat_order_messages(const json_t *messages);
+bool chat_is_result(const json_t *message);
+
+/* For a template that ignores tools. Both append to a message's text. */
+void chat_describe_tools(const json_t *tools, buf *text);
+void chat_write_calls(const json_t *calls, buf *text);

@@ -4,7 +4,6 @@
 #include "common/util.h"
 #include "router/api/json_out.h"
 
-#include <inttypes.h>
 #include <time.h>
 
 static bool is_chat(const reply *r) { return r->g->dialect == &dialect_chat; }
@@ -12,12 +11,10 @@ static bool is_chat(const reply *r) { return r->g->dialect == &dialect_chat; }
 static void begin(reply *r, buf *out UNUSED) {
     const generation *g = r->g;
     const char *object = !is_chat(r) ? "text_completion" : g->stream ? "chat.completion.chunk" : "chat.completion";
-    buf_printf(&r->head, "%s{\"id\":\"%s\",\"object\":\"%s\",\"created\":%lld,\"model\":", g->stream ? "data: " : "",
-               r->id, object, (long long)time(NULL));
-    json_out_string(&r->head, g->model->card->name);
-    json_out_literal(&r->head, ",\"system_fingerprint\":");
-    json_out_string(&r->head, r->fingerprint);
-    buf_printf(&r->head, ",\"seed\":%" PRId64 ",\"choices\":[", g->seed);
+    buf_printf(&r->head, "%s{\"id\":\"%s\",\"object\":\"%s\",\"created\":%lld", g->stream ? "data: " : "", r->id,
+               object, (long long)time(NULL));
+    reply_write_origin(r, &r->head);
+    json_out_literal(&r->head, ",\"choices\":[");
 }
 
 /* Writes the opening and then the list, which it empties. */
@@ -191,8 +188,9 @@ static void write_failure(reply *r UNUSED, const api_error *e, buf *out) {
 }
 
 #define SHARED                                                                                                         \
-    .schema_field = "response_format.json_schema.schema", .tool_schema_field = "function.parameters", .begin = begin,  \
-    .write_whole = write_whole, .write_step = write_chunk, .write_end = write_end, .write_heartbeat = write_heartbeat, \
-    .write_failure = write_failure, .breaks_failed_streams = true
+    .schema_field = "response_format.json_schema.schema", .tool_schema_field = "function.parameters",                  \
+    .stop_field = "stop", .begin = begin, .write_whole = write_whole, .write_step = write_chunk,                       \
+    .write_end = write_end, .write_heartbeat = write_heartbeat, .write_failure = write_failure,                        \
+    .breaks_failed_streams = true
 
 const dialect dialect_chat = {.id_prefix = "chatcmpl-", SHARED}, dialect_completion = {.id_prefix = "cmpl-", SHARED};

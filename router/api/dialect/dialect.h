@@ -10,8 +10,8 @@
 
 struct dialect {
     const char *id_prefix;
-    /* For errors: where its requests have the output's schema, and a tool's. */
-    const char *schema_field, *tool_schema_field;
+    /* For errors: where its requests have the output's schema, a tool's, and stop strings. */
+    const char *schema_field, *tool_schema_field, *stop_field;
 
     /* Gives a new chat request, which shares the body's values. NULL if the body needs no translation. Any thread. */
     json_t *(*translate)(const json_t *body, api_error *e);

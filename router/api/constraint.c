@@ -1,0 +1,197 @@
+#include "router/api/constraint.h"
+
+#include "common/util.h"
+#include "model/text/grammar.h"
+#include "router/api/dialect/dialect.h"
+#include "router/api/json_in.h"
+#include "router/output/markup.h"
+
+#include <stdio.h>
+#include <string.h>
+
+typedef struct {
+    generation *g;
+    const json_t *request;
+    api_error *e;
+    grammar_spec spec;
+    const char *answer_field; /* Where the answer's constraint came from. */
+    json_t *parsed_schema;
+    VEC(grammar_tool) tools;
+    id_vec positions; /* Of those tools in the request. */
+    bool has_strict_tool;
+} reading;
+
+static bool set_answer(reading *r, grammar_answer kind, const json_t *constraint, const char *field) {
+    if (r->answer_field) return api_error_field(r->e, field, "cannot be used together with '%s'", r->answer_field);
+    if (kind == GRAMMAR_JSON_SCHEMA && json_is_string(constraint)) { /* vLLM takes a schema as text too. */
+        buf text = {0};
+        buf_add(&text, json_string_value(constraint), json_string_length(constraint));
+        constraint = r->parsed_schema = json_in_parse(&text, r->e);
+        buf_free(&text);
+    }
+    if (kind == GRAMMAR_JSON_SCHEMA && !json_is_object(constraint) && !json_is_boolean(constraint))
+        return api_error_field(r->e, field, "must be a JSON schema");
+    if (kind == GRAMMAR_REGEX && !json_is_string(constraint)) return api_error_field(r->e, field, "must be a string");
+    if (kind == GRAMMAR_CHOICE && !json_is_array(constraint))
+        return api_error_field(r->e, field, "must be an array of strings");
+    r->spec.answer = kind;
+    r->spec.constraint = constraint;
+    r->answer_field = field;
+    return true;
+}
+
+static bool read_response_format(reading *r) {
+    const json_t *format = json_in_get(r->request, "response_format"), *type = json_in_get(format, "type");
+    const json_t *schema = json_in_get(json_in_get(format, "json_schema"), "schema");
+    if (!format || json_in_is(type, "text")) return true;
+    if (json_in_is(type, "json_object")) return set_answer(r, GRAMMAR_JSON_OBJECT, NULL, "response_format");
+    if (json_in_is(type, "json_schema") && schema)
+        return set_answer(r, GRAMMAR_JSON_SCHEMA, schema, r->g->dialect->schema_field);
+    return api_error_field(r->e, "response_format",
+                           "must have the type text, json_object, or json_schema with a 'json_schema.schema'");
+}
+
+/* vLLM's fields. Those without a kind of answer are ones that we cannot enforce. */
+static bool read_structured_outputs(reading *r) {
+    static const struct {
+        const char *name;
+        grammar_answer kind;
+    } fields[] = {{"structured_outputs.json", GRAMMAR_JSON_SCHEMA},
+                  {"structured_outputs.json_object", GRAMMAR_JSON_OBJECT},
+                  {"structured_outputs.regex", GRAMMAR_REGEX},
+                  {"structured_outputs.choice", GRAMMAR_CHOICE},
+                  {"structured_outputs.grammar", GRAMMAR_TEXT},
+                  {"structured_outputs.structural_tag", GRAMMAR_TEXT},
+                  {"guided_json", GRAMMAR_JSON_SCHEMA},
+                  {"guided_regex", GRAMMAR_REGEX},
+                  {"guided_choice", GRAMMAR_CHOICE},
+                  {"guided_grammar", GRAMMAR_TEXT}};
+    const json_t *group = NULL;
+    if (!json_in_object(r->request, "structured_outputs", &group, r->e)) return false;
+    for (size_t i = 0; i < COUNT_OF(fields); i++) {
+        const json_t *value = json_in_get(strchr(fields[i].name, '.') ? group : r->request, fields[i].name);
+        if (!json_in_is_set(value)) continue;
+        if (fields[i].kind == GRAMMAR_TEXT) return api_error_field(r->e, fields[i].name, "is not supported");
+        if (!set_answer(r, fields[i].kind, value, fields[i].name)) return false;
+    }
+    return true;
+}
+
+static bool read_tool_choice(reading *r, const json_t **name) {
+    static const char *const modes[] = {
+        [GRAMMAR_TOOLS_AUTO] = "auto", [GRAMMAR_TOOLS_REQUIRED] = "required", [GRAMMAR_TOOLS_NONE] = "none", NULL};
+    const json_t *choice = json_in_get(r->request, "tool_choice");
+    *name = json_in_get(json_in_get(choice, "function"), "name");
+    int mode = !choice                 ? GRAMMAR_TOOLS_AUTO
+               : json_is_string(*name) ? GRAMMAR_TOOLS_REQUIRED
+                                       : json_in_which(choice, modes);
+    if (mode < 0) return api_error_field(r->e, "tool_choice", "must be auto, none, required, or name one function");
+    r->spec.tool_choice = (grammar_tool_choice)mode;
+    r->spec.parallel_calls = true;
+    if (!json_in_bool(r->request, "parallel_tool_calls", &r->spec.parallel_calls, r->e)) return false;
+    r->spec.parallel_calls &= !*name;
+    return true;
+}
+
+/* A name that could not be read back out of a call. */
+static bool is_unusable(const json_t *name) {
+    size_t len = json_string_length(name);
+    return !len || len > MARKUP_MAX_NAME_BYTES || strcspn(json_string_value(name), "<>\"\\\n") != len;
+}
+
+/* The template has taken the tools, so each is null or has a name. */
+static bool read_tool(reading *r, const json_t *tool, uint32_t position, const json_t *chosen) {
+    const json_t *function = json_in_get(tool, "function") ? json_in_get(tool, "function") : tool;
+    const json_t *name = json_in_get(function, "name");
+    grammar_tool read = {json_string_value(name), json_in_get(function, "parameters"), false};
+    if (!name) return true;
+    if (is_unusable(name))
+        return api_error_field(r->e, "", "needs a name of 1 to %d bytes, without < > \" \\ or a line break",
+                               MARKUP_MAX_NAME_BYTES);
+    if (!json_in_bool(function, "strict", &read.strict, r->e)) return false;
+    if (tool_set_find(r->g->tools, read.name, strlen(read.name))) return true;
+    tool_set_add(r->g->tools, name, read.parameters);
+    if (chosen && !json_equal(name, chosen)) return true;
+    vec_push(&r->tools, read);
+    vec_push(&r->positions, position);
+    r->has_strict_tool |= read.strict;
+    return true;
+}
+
+static bool read_tools(reading *r) {
+    const json_t *tools = r->g->dialect == &dialect_completion ? NULL : json_in_get(r->request, "tools"), *chosen;
+    if (!read_tool_choice(r, &chosen)) return false;
+    if (json_array_size(tools)) r->g->tools = tool_set_new();
+    for (uint32_t i = 0; i < json_array_size(tools); i++)
+        if (!read_tool(r, json_array_get(tools, i), i, chosen)) return api_error_within(r->e, "tools", i);
+    bool must_call = r->spec.tool_choice == GRAMMAR_TOOLS_REQUIRED;
+    if (must_call && !r->tools.n)
+        return api_error_field(r->e, "tool_choice", "asks for a function that 'tools' does not have");
+    chat_call_format format = r->g->prompts->encoded.call_format;
+    if (format == CHAT_CALLS_UNKNOWN && (must_call || r->has_strict_tool))
+        return api_error_field(r->e, must_call ? "tool_choice" : "tools",
+                               "cannot be enforced: this model's chat template writes calls in an unknown form");
+    r->spec.tools = r->tools.at;
+    r->spec.n_tools = format == CHAT_CALLS_UNKNOWN ? 0 : r->tools.n;
+    r->spec.call_form = format == CHAT_CALLS_XML ? GRAMMAR_CALLS_XML : GRAMMAR_CALLS_JSON;
+    return true;
+}
+
+static bool read_thinking_budget(reading *r) {
+    const generation_prompt *p = r->g->prompts;
+    int64_t budget = -1;
+    if (!json_in_integer(r->request, "thinking_token_budget", -1, INT64_MAX, &budget, r->e)) return false;
+    r->spec.reasoning = p->encoded.reasoning;
+    r->spec.has_thinking_budget =
+        r->spec.reasoning != CHAT_REASONING_OFF && budget >= 0 && budget < p->submit.max_tokens;
+    r->spec.thinking_budget = r->spec.has_thinking_budget ? (uint32_t)budget : 0;
+    return true;
+}
+
+static bool needs_grammar(const reading *r) {
+    const grammar_spec *spec = &r->spec;
+    return spec->answer != GRAMMAR_TEXT || spec->has_thinking_budget ||
+           (spec->n_tools && (r->has_strict_tool || spec->tool_choice != GRAMMAR_TOOLS_AUTO));
+}
+
+static bool compile(reading *r) {
+    const char *answer_field = r->answer_field ? r->answer_field : "tools";
+    if (!r->g->model->tokenizer || !r->g->model->eos_tokens.n)
+        return api_error_field(r->e, answer_field, "cannot be used with a model that has no tokenizer or no EOS token");
+    return r->spec.tool_choice == GRAMMAR_TOOLS_NONE || api_error_field(r->e, answer_field, "cannot be enforced");
+}
+
+/* A grammar ends only in a stop token. So where EOS is to be ignored, it is put off for as long as the grammar allows.
+ */
+static void put_off_eos(generation *g) {
+    for (size_t i = 0; i < g->model->eos_tokens.n; i++) vec_push(&g->stop_tokens, g->model->eos_tokens.at[i]);
+    for (generation_prompt *p = g->prompts; p < g->prompts + g->n_prompts; p++) {
+        p->rules.stop_tokens = p->submit.stop_tokens = g->stop_tokens.at;
+        p->rules.n_stop_tokens = p->submit.n_stop_tokens = g->stop_tokens.n;
+        p->submit.min_tokens = p->submit.max_tokens;
+    }
+}
+
+static void apply(const reading *r) {
+    generation *g = r->g;
+    g->n_bytes += g->grammar.cap + (g->tools ? tool_set_bytes(g->tools) : 0);
+    if (g->grammar.len && json_is_true(json_in_get(r->request, "ignore_eos"))) put_off_eos(g);
+    for (generation_prompt *p = g->prompts; p < g->prompts + g->n_prompts; p++) {
+        p->submit.grammar = (ProtobufCBinaryData){g->grammar.len, (uint8_t *)g->grammar.data};
+        p->rules.tools = r->spec.n_tools && r->spec.tool_choice != GRAMMAR_TOOLS_NONE ? g->tools : NULL;
+        p->rules.call_format = p->encoded.call_format;
+        p->rules.one_call = !r->spec.parallel_calls;
+        p->rules.answer_stands_alone = r->spec.answer != GRAMMAR_TEXT;
+    }
+}
+
+bool constraint_apply(generation *g, const json_t *request, api_error *e) {
+    reading r = {.g = g, .request = request, .e = e};
+    bool ok = read_response_format(&r) && read_structured_outputs(&r) && read_tools(&r) && read_thinking_budget(&r) &&
+              (!needs_grammar(&r) || compile(&r));
+    if (ok) apply(&r);
+    json_decref(r.parsed_schema);
+    free(r.tools.at);
+    free(r.positions.at);
+    return ok;
+}

@@ -1,0 +1,155 @@
+#include "router/api/dialect/conversation.h"
+
+#include "model/text/chat.h"
+#include "router/api/json_in.h"
+
+json_t *conversation_read(const json_t *body, conversation_reader *read, api_error *e) {
+    /* These would be misread in a chat request, or ask for what only a chat reply has a place for. */
+    static const char *const dropped[] = {"tools",    "tool_choice",  "response_format", "n",
+                                          "logprobs", "top_logprobs", "return_token_ids"};
+    conversation c = {.body = body, .e = e, .request = json_copy((json_t *)body), .messages = json_array()};
+    for (size_t i = 0; i < sizeof dropped / sizeof *dropped; i++) json_object_del(c.request, dropped[i]);
+    json_object_set_new(c.request, "messages", c.messages);
+    if (read(&c)) return c.request;
+    json_decref(c.request);
+    return NULL;
+}
+
+static void share(json_t *object, const char *key, const json_t *value) {
+    if (value) json_object_set(object, key, (json_t *)value);
+}
+
+/* The array in that field, made if there is none. */
+static json_t *list_in(json_t *object, const char *key) {
+    if (!json_object_get(object, key)) json_object_set_new(object, key, json_array());
+    return json_object_get(object, key);
+}
+
+void conversation_set(conversation *c, const char *field, const json_t *value) { share(c->request, field, value); }
+
+bool conversation_each(conversation *c, const json_t *object, const char *field, conversation_item_reader *read,
+                       void *context) {
+    const json_t *items = json_in_get(object, field);
+    if (items && !json_is_array(items)) return api_error_field(c->e, field, "must be an array");
+    for (size_t i = 0; i < json_array_size(items); i++) {
+        const json_t *item = json_array_get(items, i);
+        if (!(json_is_object(item) ? read(c, item, context) : api_error_field(c->e, "", "must be an object")))
+            return api_error_within(c->e, field, i);
+    }
+    return true;
+}
+
+bool conversation_require(conversation *c, const json_t *object, const char *field, const json_t **string) {
+    *string = json_in_get(object, field);
+    return json_is_string(*string) || api_error_field(c->e, field, "must be a string");
+}
+
+bool conversation_refuse_part(conversation *c, const json_t *part) {
+    const json_t *type;
+    return conversation_require(c, part, "type", &type) &&
+           api_error_field(c->e, "type", "is '%.40s', which is not supported; this server takes only text",
+                           json_string_value(type));
+}
+
+typedef struct {
+    buf *text;
+    const char *separator;
+} joining;
+
+static void join(const joining *j, const json_t *string) {
+    if (j->text->len && json_string_length(string)) buf_puts(j->text, j->separator);
+    buf_add(j->text, json_string_value(string), json_string_length(string));
+}
+
+static bool join_part(conversation *c, const json_t *part, void *context) {
+    static const char *const types[] = {"refusal",        "text",         "input_text", "output_text",
+                                        "reasoning_text", "summary_text", NULL};
+    int type = json_in_which(json_in_get(part, "type"), types);
+    const json_t *string;
+    if (type < 0) return conversation_refuse_part(c, part);
+    if (!conversation_require(c, part, type ? "text" : "refusal", &string)) return false;
+    join(context, string);
+    return true;
+}
+
+bool conversation_text(conversation *c, const json_t *object, const char *field, const char *separator, buf *text) {
+    joining j = {text, separator};
+    const json_t *value = json_in_get(object, field);
+    if (json_is_string(value)) {
+        join(&j, value);
+        return true;
+    }
+    if (value && !json_is_array(value)) return api_error_field(c->e, field, "must be a string or an array of parts");
+    return conversation_each(c, object, field, join_part, &j);
+}
+
+static json_t *string_of(const buf *text) { return json_stringn_nocheck(text->len ? text->data : "", text->len); }
+
+json_t *conversation_add(conversation *c, const char *role, const buf *text) {
+    json_t *message = json_pack("{ss so}", "role", role, "content", text ? string_of(text) : json_array());
+    json_array_append_new(c->messages, message);
+    c->reply = NULL;
+    return message;
+}
+
+void conversation_add_result(conversation *c, const json_t *call_id, const buf *text) {
+    share(conversation_add(c, "tool", text), "tool_call_id", call_id);
+}
+
+/* Its content is a list of parts, so that adding to it copies nothing. */
+static json_t *open_reply(conversation *c) {
+    if (!c->reply) c->reply = conversation_add(c, "assistant", NULL);
+    return c->reply;
+}
+
+void conversation_add_reasoning(conversation *c, const buf *text) {
+    if (!text->len) return;
+    c->reply = NULL;
+    json_object_set_new(open_reply(c), "reasoning_content", string_of(text));
+}
+
+void conversation_add_answer(conversation *c, const buf *text) {
+    json_array_append_new(list_in(open_reply(c), "content"), string_of(text));
+}
+
+void conversation_add_call(conversation *c, const json_t *id, const json_t *name, const json_t *arguments) {
+    json_array_append_new(list_in(open_reply(c), "tool_calls"),
+                          json_pack("{sO* ss s{sO sO*}}", "id", id, "type", "function", "function", "name", name,
+                                    "arguments", arguments));
+}
+
+/* The keys come in the order of a chat request's, so that the prompt is the same in every dialect. */
+bool conversation_add_tool(conversation *c, const json_t *tool, const char *schema_field) {
+    const json_t *name, *schema = json_in_get(tool, schema_field);
+    bool strict = false;
+    if (!conversation_require(c, tool, "name", &name) || !json_in_bool(tool, "strict", &strict, c->e)) return false;
+    json_array_append_new(list_in(c->request, "tools"),
+                          json_pack("{ss s{sO sO* sO* sO*}}", "type", "function", "function", "name", name,
+                                    "description", json_in_get(tool, "description"), "parameters", schema, "strict",
+                                    strict ? json_true() : NULL));
+    return true;
+}
+
+void conversation_skip_tool(conversation *c) { json_array_append_new(list_in(c->request, "tools"), json_null()); }
+
+void conversation_choose_tool(conversation *c, const json_t *name) {
+    json_object_set_new(c->request, "tool_choice",
+                        json_pack("{ss s{sO}}", "type", "function", "function", "name", name));
+}
+
+bool conversation_set_format(conversation *c, const json_t *format, const char *field) {
+    static const char *const types[] = {"text", "json_object", "json_schema", NULL};
+    if (!format) return true;
+    const json_t *type = json_in_get(format, "type");
+    if (json_in_which(type, types) < 0 || (json_in_is(type, "json_schema") && !json_in_get(format, "schema")))
+        return api_error_field(c->e, field, "must have the type text, json_object, or json_schema with a 'schema'");
+    json_object_set_new(c->request, "response_format", json_pack("{sO sO}", "type", type, "json_schema", format));
+    return true;
+}
+
+bool conversation_set_effort(conversation *c, const json_t *object, const char *field) {
+    const json_t *effort = json_in_get(object, field);
+    if (effort && chat_effort_rank(effort) < 0) return api_error_field(c->e, field, "must be " CHAT_EFFORT_NAMES);
+    conversation_set(c, "reasoning_effort", effort);
+    return true;
+}

@@ -1,0 +1,155 @@
+/* Reads a request to Anthropic's Messages API. */
+#include "common/util.h"
+#include "router/api/dialect/conversation.h"
+#include "router/api/dialect/translations.h"
+#include "router/api/json_in.h"
+
+#include <string.h>
+
+#define REMINDER_TAG "<system-reminder>"
+
+/* One of the client's messages, which may become several. */
+typedef struct {
+    buf text;      /* Not yet added. */
+    buf reminders; /* Likewise. */
+    buf block;
+    bool has_results;
+} turn;
+
+static bool add_result(conversation *c, const json_t *block, turn *t) {
+    if (!conversation_text(c, block, "content", "\n\n", &t->block)) return false;
+    conversation_add_result(c, json_in_get(block, "tool_use_id"), &t->block);
+    t->has_results = true;
+    return true;
+}
+
+/* Claude Code appends reminders to tool results. As a user's turn, each would end the tool loop in the template's
+ * eyes, which drops the loop's reasoning and with it the cached prompt. */
+static bool read_user_block(conversation *c, const json_t *block, void *context) {
+    turn *t = context;
+    const json_t *type = json_in_get(block, "type"), *text;
+    t->block.len = 0;
+    if (json_in_is(type, "tool_result")) return add_result(c, block, t);
+    if (!json_in_is(type, "text")) return conversation_refuse_part(c, block);
+    if (!conversation_require(c, block, "text", &text)) return false;
+    bool is_reminder = t->has_results && !strncmp(json_string_value(text), REMINDER_TAG, strlen(REMINDER_TAG));
+    return conversation_text(c, block, "text", "\n\n", is_reminder ? &t->reminders : &t->text);
+}
+
+static bool read_assistant_block(conversation *c, const json_t *block, void *context) {
+    enum { TEXT, THINKING, TOOL_USE, REDACTED };
+    static const char *const types[] = {"text", "thinking", "tool_use", "redacted_thinking", NULL};
+    int type = json_in_which(json_in_get(block, "type"), types);
+    const json_t *name, *input = NULL;
+    if (type < 0) return conversation_refuse_part(c, block);
+    if (type == REDACTED) return true;
+    if (type == TOOL_USE) {
+        if (!conversation_require(c, block, "name", &name) || !json_in_object(block, "input", &input, c->e))
+            return false;
+        conversation_add_call(c, json_in_get(block, "id"), name, input);
+        return true;
+    }
+    buf *text = &((turn *)context)->block;
+    text->len = 0;
+    if (!conversation_text(c, block, types[type], "", text)) return false;
+    (type == TEXT ? conversation_add_answer : conversation_add_reasoning)(c, text);
+    return true;
+}
+
+static bool read_message(conversation *c, const json_t *message, void *context) {
+    enum { USER, ASSISTANT, SYSTEM };
+    static const char *const roles[] = {"user", "assistant", "system", NULL};
+    int role = json_in_which(json_in_get(message, "role"), roles);
+    if (role < 0) return api_error_field(c->e, "role", "must be user, assistant or system");
+    turn *t = context;
+    t->text.len = t->reminders.len = 0;
+    t->has_results = false;
+    bool has_blocks = role != SYSTEM && json_is_array(json_in_get(message, "content"));
+    if (!(has_blocks
+              ? conversation_each(c, message, "content", role == USER ? read_user_block : read_assistant_block, t)
+              : conversation_text(c, message, "content", "\n\n", &t->text)))
+        return false;
+    if (t->reminders.len) conversation_add(c, "system", &t->reminders);
+    if (role == ASSISTANT)
+        conversation_add_answer(c, &t->text);
+    else if (t->text.len || !t->has_results)
+        conversation_add(c, roles[role], &t->text);
+    return true;
+}
+
+/* The reply goes on from the text of a final assistant message. */
+static void continue_final_reply(conversation *c) {
+    if (c->reply && !json_object_get(c->reply, "tool_calls"))
+        conversation_set(c, "continue_final_message", json_true());
+}
+
+static bool read_messages(conversation *c, turn *t) {
+    if (!json_array_size(json_in_get(c->body, "messages")))
+        return api_error_field(c->e, "messages", "must be an array of at least one message");
+    if (!conversation_text(c, c->body, "system", "\n\n", &t->text)) return false;
+    if (t->text.len) conversation_add(c, "system", &t->text);
+    if (!conversation_each(c, c->body, "messages", read_message, t)) return false;
+    continue_final_reply(c);
+    return true;
+}
+
+/* A tool with a type of its own is one that Anthropic defines, and comes with no schema to show the model. */
+static bool read_tool(conversation *c, const json_t *tool, void *context UNUSED) {
+    const json_t *type = json_in_get(tool, "type");
+    if (!type || json_in_is(type, "custom")) return conversation_add_tool(c, tool, "input_schema");
+    conversation_skip_tool(c);
+    return true;
+}
+
+static bool read_tool_choice(conversation *c) {
+    enum { TOOL = 3 };
+    static const char *const types[] = {"auto", "none", "any", "tool", NULL}, *const meanings[] = {"auto", "none",
+                                                                                                   "required"};
+    const json_t *choice = json_in_get(c->body, "tool_choice"), *name;
+    if (!choice) return true;
+    int type = json_in_which(json_in_get(choice, "type"), types);
+    bool is_single = false;
+    if (type < 0) return api_error_field(c->e, "tool_choice", "must have the type auto, none, any or tool");
+    if (!json_in_bool(choice, "tool_choice.disable_parallel_tool_use", &is_single, c->e)) return false;
+    conversation_set(c, "parallel_tool_calls", json_boolean(!is_single));
+    if (type != TOOL) return !json_object_set_new(c->request, "tool_choice", json_string(meanings[type]));
+    if (!conversation_require(c, choice, "tool_choice.name", &name)) return false;
+    conversation_choose_tool(c, name);
+    return true;
+}
+
+/* Thinking is off unless it is asked for, as this API's clients expect: many read only the reply's first block. */
+static bool read_thinking(conversation *c) {
+    const json_t *thinking = NULL, *type;
+    int64_t budget;
+    if (!json_in_object(c->body, "thinking", &thinking, c->e)) return false;
+    if (!thinking) {
+        if (!json_in_get(c->request, "reasoning_effort") && !json_in_get(c->request, "enable_thinking"))
+            conversation_set(c, "enable_thinking", json_false());
+        return true;
+    }
+    if (!conversation_require(c, thinking, "thinking.type", &type)) return false;
+    conversation_set(c, "enable_thinking", json_boolean(!json_in_is(type, "disabled")));
+    conversation_set(c, "thinking_token_budget", json_in_get(thinking, "budget_tokens"));
+    return json_in_integer(thinking, "thinking.budget_tokens", 0, INT64_MAX, &budget, c->e);
+}
+
+static bool read_options(conversation *c) {
+    const json_t *output = NULL;
+    return json_in_object(c->body, "output_config", &output, c->e) &&
+           conversation_set_effort(c, output, "output_config.effort") && read_thinking(c) &&
+           conversation_set_format(c, json_in_get(c->body, "output_format"), "output_format") &&
+           conversation_set_format(c, json_in_get(output, "format"), "output_config.format");
+}
+
+static bool read_request(conversation *c) {
+    turn t = {0};
+    bool ok = read_messages(c, &t) && conversation_each(c, c->body, "tools", read_tool, NULL) && read_tool_choice(c) &&
+              read_options(c);
+    buf_free(&t.text);
+    buf_free(&t.reminders);
+    buf_free(&t.block);
+    return ok;
+}
+
+json_t *messages_translate(const json_t *body, api_error *e) { return conversation_read(body, read_request, e); }

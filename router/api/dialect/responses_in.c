@@ -1,0 +1,127 @@
+/* Reads a request to OpenAI's Responses API. Nothing is stored, so each request holds its whole conversation. */
+#include "common/util.h"
+#include "router/api/dialect/conversation.h"
+#include "router/api/dialect/translations.h"
+#include "router/api/json_in.h"
+
+static bool refuse_state(conversation *c) {
+    static const char *const fields[] = {"previous_response_id", "conversation", "prompt", "background", NULL};
+    for (const char *const *field = fields; *field; field++)
+        if (json_in_is_set(json_in_get(c->body, *field)))
+            return api_error_field(
+                c->e, *field,
+                "is not supported, since this server stores nothing; send the whole conversation in 'input'");
+    return true;
+}
+
+static bool read_message(conversation *c, const json_t *item, buf *text) {
+    static const char *const roles[] = {"assistant", "user", "system", "developer", NULL};
+    int role = json_in_which(json_in_get(item, "role"), roles);
+    if (role < 0) return api_error_field(c->e, "role", "must be user, assistant, system or developer");
+    if (!conversation_text(c, item, "content", role ? "\n\n" : "", text)) return false;
+    if (role)
+        conversation_add(c, roles[role], text);
+    else
+        conversation_add_answer(c, text);
+    return true;
+}
+
+static bool read_reasoning(conversation *c, const json_t *item, buf *text) {
+    if (!conversation_text(c, item, "content", "", text) ||
+        (!text->len && !conversation_text(c, item, "summary", "\n\n", text)))
+        return false;
+    conversation_add_reasoning(c, text);
+    return true;
+}
+
+/* A custom tool's call, from another server's history, has a text in place of arguments. */
+static bool read_call(conversation *c, const json_t *item, const char *arguments_field) {
+    const json_t *name, *arguments;
+    if (!conversation_require(c, item, "name", &name) || !conversation_require(c, item, arguments_field, &arguments))
+        return false;
+    conversation_add_call(c, json_in_get(item, "call_id"), name, arguments);
+    return true;
+}
+
+static bool read_result(conversation *c, const json_t *item, buf *text) {
+    if (!conversation_text(c, item, "output", "\n\n", text)) return false;
+    conversation_add_result(c, json_in_get(item, "call_id"), text);
+    return true;
+}
+
+static bool read_item(conversation *c, const json_t *item, void *context) {
+    enum { MESSAGE, REASONING, CALL, CUSTOM_CALL, RESULT, CUSTOM_RESULT, WEB_SEARCH };
+    static const char *const types[] = {"message",
+                                        "reasoning",
+                                        "function_call",
+                                        "custom_tool_call",
+                                        "function_call_output",
+                                        "custom_tool_call_output",
+                                        "web_search_call",
+                                        NULL};
+    const json_t *type = json_in_get(item, "type");
+    buf *text = context;
+    text->len = 0;
+    switch (type ? json_in_which(type, types) : MESSAGE) {
+    case MESSAGE: return read_message(c, item, text);
+    case REASONING: return read_reasoning(c, item, text);
+    case CALL: return read_call(c, item, "arguments");
+    case CUSTOM_CALL: return read_call(c, item, "input");
+    case RESULT:
+    case CUSTOM_RESULT: return read_result(c, item, text);
+    case WEB_SEARCH: return true; /* It holds nothing that the model saw. */
+    default: return conversation_refuse_part(c, item);
+    }
+}
+
+static bool read_input(conversation *c, buf *text) {
+    if (!conversation_text(c, c->body, "instructions", "\n\n", text)) return false;
+    if (text->len) conversation_add(c, "system", text);
+    const json_t *input = json_in_get(c->body, "input");
+    text->len = 0;
+    if (json_is_string(input)) {
+        buf_add(text, json_string_value(input), json_string_length(input));
+        conversation_add(c, "user", text);
+    } else if (!conversation_each(c, c->body, "input", read_item, text)) {
+        return false;
+    }
+    return json_array_size(c->messages) || api_error_field(c->e, "input", "must be a string, or hold a message");
+}
+
+/* Other tools run on OpenAI's side, or take free text. Agents offer them unasked, so they are left out, not refused. */
+static bool read_tool(conversation *c, const json_t *tool, void *context UNUSED) {
+    if (json_in_is(json_in_get(tool, "type"), "function")) return conversation_add_tool(c, tool, "parameters");
+    conversation_skip_tool(c);
+    return true;
+}
+
+static bool read_tool_choice(conversation *c) {
+    const json_t *choice = json_in_get(c->body, "tool_choice"), *name;
+    if (!json_in_is(json_in_get(choice, "type"), "function")) {
+        conversation_set(c, "tool_choice", choice);
+        return true;
+    }
+    if (!conversation_require(c, choice, "tool_choice.name", &name)) return false;
+    conversation_choose_tool(c, name);
+    return true;
+}
+
+static bool read_options(conversation *c) {
+    int64_t max_tokens;
+    const json_t *reasoning = NULL, *text = NULL;
+    conversation_set(c, "max_completion_tokens", json_in_get(c->body, "max_output_tokens"));
+    return json_in_integer(c->body, "max_output_tokens", 1, INT64_MAX, &max_tokens, c->e) &&
+           json_in_object(c->body, "reasoning", &reasoning, c->e) && json_in_object(c->body, "text", &text, c->e) &&
+           conversation_set_effort(c, reasoning, "reasoning.effort") &&
+           conversation_set_format(c, json_in_get(text, "format"), "text.format");
+}
+
+static bool read_request(conversation *c) {
+    buf text = {0};
+    bool ok = refuse_state(c) && read_input(c, &text) && conversation_each(c, c->body, "tools", read_tool, NULL) &&
+              read_tool_choice(c) && read_options(c);
+    buf_free(&text);
+    return ok;
+}
+
+json_t *responses_translate(const json_t *body, api_error *e) { return conversation_read(body, read_request, e); }
