@@ -18,7 +18,15 @@ from rig import BALLAST, BUILD, Rig, Server, wait_for
 
 ROUTERCTL = BUILD / "bin/routerctl"
 THINGS = ["rivers", "bread", "chess", "volcanoes", "bicycles", "bees", "money", "sleep", "glass", "maps", "el café"]
-TASKS = ["Tell me about {}.", "List three facts on {}.", "Write a line of verse on {}.", "Parle-moi de {}.", "{}是什么？"]
+TASKS = [
+    "Tell me about {}.", "List three facts on {}.", "Write a line of verse on {}.", "Parle-moi de {}.", "{}是什么？",
+]
+    "Tell me about {}.",
+    "List three facts on {}.",
+    "Write a line of verse on {}.",
+    "Parle-moi de {}.",
+    "{}是什么？",
+]
 SYSTEMS = ["Answer briefly.", "You are a patient teacher. Use plain words, and give one example.", "Reply in JSON."]
 SAMPLING: list[dict[str, Any]] = [
     {"temperature": 0},

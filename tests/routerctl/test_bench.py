@@ -1,6 +1,7 @@
 """routerctl bench."""
 
 import json
+import re
 import threading
 import time
 
@@ -107,3 +108,122 @@ def test_real_bench_agrees_with_the_server(real, flag, protocol, prompts):
     assert (result.returncode, result.stderr, report["protocol"]) == (0, "", protocol)
     assert sum(run["output_tokens"] for run in report["runs"]) == after["generated"] - before["generated"] == 128
     assert sum(run["prompt_tokens"] for run in report["runs"]) == after["prompt"] - before["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--concurrency=1.5"], "--concurrency"),
+        (["--request-rate=0"], "--request-rate"),
+        (["--request-rate=nan"], "--request-rate"),
+        (["--request-rate=1", "--concurrency=1"], "not both"),
+        (["--prompts=exact", "--turns=2"], "--turns"),
+        (["--prompts-file=x", "--input-len=5"], "--prompts-file"),
+        (["--against=file:///none"], "--against"),
+        (["--against=file:///none", "--repeats=1"], "--repeats"),
+        (["--against-model=m"], "need --against"),
+        (["--html=/no/such/folder/report.html"], "cannot write"),
+    ],
+)
+def test_bad_options_are_refused_before_any_request(mock, flags, named):
+    result = mock.run("bench", *flags)
+    assert (result.returncode, mock.requests) == (2, [])
+    assert named in result.stderr
+
+
+def test_a_rate_does_not_wait_for_replies(mock):
+    everyone = threading.Barrier(40, timeout=20)
+    mock.script = lambda request: [everyone.wait(), answer(request)][1]
+    _, [run] = mock.bench("--request-rate=100", "--requests=40", "--seed=1")
+    assert (run["failed"], run["concurrency"], run["request_rate"]) == (0, None, 100)
+    assert run["seconds"] > 0.25  # The arrivals take 0.39 s on average.
+    assert run["e2e_ms"]["worst"] > 250
+
+
+def test_conversations_go_on_from_the_replies(mock):
+    _, [run] = mock.bench("--prompts=multi-turn", "--turns=3", "--requests=2", "--concurrency=1")
+    histories = [request["messages"] for request in mock.requests]
+    assert (run["requests"], [len(history) for history in histories]) == (6, [1, 3, 5] * 2)
+    assert histories[2][:3] == histories[1] and histories[1][1] == {"role": "assistant", "content": "Grüß dich"}
+    assert histories[0] != histories[3]
+
+
+def test_long_and_varied_prompts(mock):
+    mock.bench("--input-len=130000", "--requests=1", "--concurrency=1")
+    mock.bench("--input-len=130000", "--requests=1", "--concurrency=1", "--prompts=chat")
+    mock.bench("--input-len=100", "--requests=8", "--concurrency=1", "--prompts=random", "--repeats=2", "--seed=1")
+    exact, chat, *varied = mock.requests
+    assert len(exact["prompt"]) == 130000
+    assert len(re.findall(r"\w+|[.,]", chat["messages"][0]["content"])) == pytest.approx(130000, rel=0.01)
+    lengths = [len(request["prompt"]) for request in varied]
+    assert lengths[:8] == lengths[8:] and 50 <= min(lengths) < max(lengths) <= 100
+
+
+ROWS = [
+    {"messages": [{"role": "system", "content": "S"}, {"role": "user", "content": "a"}], "max_completion_tokens": 5},
+    {"messages": [{"role": "user", "content": [{"type": "text", "text": "S"}]}], "model": "old", "temperature": 1},
+    {"prompt": "S"},
+    {"prompt": [1, 2]},
+]
+
+
+def send_rows(mock, folder, *flags):
+    (folder / "rows").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    mock.bench("--prompts-file", folder / "rows", "--concurrency=1", "--repeats=2", "--seed=1", *flags)
+    return mock.requests
+
+
+def test_a_file_is_new_to_the_cache_in_each_repeat(mock, tmp_path):
+    system, parts, text, ids, *again = send_rows(mock, tmp_path)
+    assert re.fullmatch(r"\d{6}\. S", text["prompt"])
+    assert system["messages"][0]["content"] == parts["messages"][0]["content"][0]["text"] == text["prompt"]
+    assert (ids["prompt"][3:], parts["model"], parts["temperature"], "max_tokens" in system) == ([1, 2], "m", 1, False)
+    assert again[2]["prompt"] != text["prompt"] and again[3]["prompt"] != ids["prompt"]
+
+
+@pytest.mark.parametrize(("mode", "n_passes", "n_salts"), [("off", 2, 8), ("warm", 3, 0)])
+def test_a_file_can_be_sent_unchanged(mock, tmp_path, mode, n_passes, n_salts):
+    sent = send_rows(mock, tmp_path, f"--prefix-cache={mode}")
+    assert [r.get("prompt", r.get("messages")) for r in sent] == [
+        r.get("prompt", r.get("messages")) for r in ROWS
+    ] * n_passes
+    assert len({r["cache_salt"] for r in sent if r.get("cache_prompt") is False}) == n_salts
+
+
+def test_one_stall_among_many_requests_is_not_hidden(mock):
+    def script(_):
+        yield delta(tool_calls=[{"index": 0, "function": {"name": "f"}}])
+        time.sleep(0.6 * (len(mock.requests) == 101))
+        yield delta("stop", content="b") + usage(2) + DONE
+
+    mock.script = script
+    _, [run] = mock.bench("--concurrency=1", "--requests=202", "--output-len=2")
+    assert run["e2e_ms"]["median"] < 600 <= run["e2e_ms"]["worst"] == max(run["e2e_ms_in_order"])
+    assert run["pause_ms"]["worst"] > 300
+    assert len(run["e2e_ms_in_order"]) == 101
+
+
+def test_headroom_is_the_lowest_seen(mock):
+    sampled = threading.Event()
+
+    class Pages(dict):
+        def get(self, path, default):
+            if path != "/metrics":
+                return super().get(path, default)
+            is_full = bool(mock.requests) and not sampled.is_set()
+            if is_full:
+                sampled.set()
+            return 200, b'# a comment\nvllm:kv_cache_usage_perc{model_name="a b"} %g\n' % (0.75 if is_full else 0.1)
+
+    mock.pages = Pages(mock.pages)
+    mock.script = lambda request: sampled.wait(20) and answer(request)
+    _, [run] = mock.bench("--concurrency=1", "--requests=1", "--repeats=2")
+    assert run["lowest_headroom"] == 0.25
+
+
+@pytest.mark.parametrize("mode", ["fresh", "off", "warm"])
+def test_real_cache_modes(real, mode):
+    flags = ["--input-len=100", "--output-len=4", "--concurrency=1", "--requests=2", "--repeats=2", "--json"]
+    [run] = json.loads(routerctl(*real, "bench", f"--prefix-cache={mode}", *flags).stdout)["runs"]
+    assert run["cached_tokens"] > 300 if mode == "warm" else run["cached_tokens"] == 0
+    assert len({repeat["output_hash"] for repeat in run["repeats"]}) == (2 if mode == "fresh" else 1)

@@ -149,8 +149,8 @@ static void write_plots(const json_t *report, buf *out) {
     buf_puts(out, "<div class=\"plots\">\n");
     plot_by_load(report, measures[MEASURE_OUTPUT].key, "Output tokens a second", out);
     plot_by_load(report, measures[MEASURE_PREFILL].key, "Prefill tokens a second", out);
-    plot_by_load(report, "ttft_ms", "First token, ms: the median, and a whisker to the worst", out);
-    plot_by_load(report, "tpot_ms", "Per output token, ms: the median, and a whisker to the worst", out);
+    plot_by_load(report, "ttft_ms", "First token, ms: median / worst", out);
+    plot_by_load(report, "tpot_ms", "Per output token, ms: median / worst", out);
     for (size_t level = 0; report_run(report, 0, level); level++) {
         bool is_time = summary_main_measure(report_run(report, 0, level))->is_time;
         plot_level(report, level, is_time ? "median end to end by repeat, ms" : "output tokens a second, by repeat",

@@ -4,10 +4,11 @@
 
 #include <math.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 
 enum { WIDTH = 440, HEIGHT = 220, LEFT = 52, RIGHT = 430, TOP = 16, BOTTOM = 196, MAX_LABELS = 10 };
-enum { NARROWEST_NAMED_BAR = 26 };
+enum { WIDTH_OF_A_NUMBER = 28 };
 
 void plot_label(plot *p, double x, const char *format, ...) {
     axis_label label = {.x = x};
@@ -53,9 +54,12 @@ static void write_mark(const plot *p, const mark *m, double top, buf *out) {
                "<rect class=\"s%d\" x=\"%.1f\" y=\"%.1f\" width=\"%.1f\" height=\"%.1f\"><title>%.1f</title></rect>",
                m->series, x - width * 0.47, y, width * 0.94, BOTTOM - y, m->value);
     double peak = y_at(fmax(m->value, m->reach), top);
-    if (m->reach > m->value) buf_printf(out, "<path class=\"whisker\" d=\"M%.1f %.1fV%.1fm-5 0h10\"/>", x, y, peak);
-    if (width >= NARROWEST_NAMED_BAR)
-        buf_printf(out, "<text x=\"%.1f\" y=\"%.1f\">%.*f</text>", x, peak - 4, m->value < 100 ? 1 : 0, m->value);
+    bool has_whisker = m->reach > m->value;
+    if (has_whisker) buf_printf(out, "<path class=\"whisker\" d=\"M%.1f %.1fV%.1fm-5 0h10\"/>", x, y, peak);
+    if (width < WIDTH_OF_A_NUMBER * (1 + has_whisker)) return;
+    buf_printf(out, "<text x=\"%.1f\" y=\"%.1f\">%.*f", x, peak - 4, m->value < 100, m->value);
+    if (has_whisker) buf_printf(out, " / %.*f", m->reach < 100, m->reach);
+    buf_puts(out, "</text>");
 }
 
 void plot_write(plot *p, buf *out) {
