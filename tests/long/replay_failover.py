@@ -19,8 +19,6 @@ from rig import BALLAST, BUILD, Rig, Server, wait_for
 ROUTERCTL = BUILD / "bin/routerctl"
 THINGS = ["rivers", "bread", "chess", "volcanoes", "bicycles", "bees", "money", "sleep", "glass", "maps", "el café"]
 TASKS = [
-    "Tell me about {}.", "List three facts on {}.", "Write a line of verse on {}.", "Parle-moi de {}.", "{}是什么？",
-]
     "Tell me about {}.",
     "List three facts on {}.",
     "Write a line of verse on {}.",
