@@ -143,7 +143,10 @@ static void note_start(choice *ch, uint32_t cached_tokens, uint64_t now_ns) {
     call *c = ch->call;
     metrics *m = &c->api->metrics;
     ch->has_started = true;
-    if (!c->has_begun) begin_reply(c);
+    if (!c->has_begun) {
+        c->reply.fingerprint = ch->job.ran_on->card->fingerprint;
+        begin_reply(c);
+    }
     if (ch->job.choice == 0) c->reply.usage.cached += cached_tokens; /* Usage counts each prompt once. */
     m->prompt_tokens += ch->job.submit->n_prompt;
     m->cached_tokens += cached_tokens;

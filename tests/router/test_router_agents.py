@@ -161,6 +161,7 @@ def test_what_claude_code_sends(rig):
         system = [f"x-anthropic-billing-header: cc_version=2; cch={nonce};", "You code.", "Be brief."]
         use = {"type": "tool_use", "id": "t", "name": "edit", "input": {"path": "a"}}
         result = {"type": "tool_result", "tool_use_id": "t", "content": [{"type": "text", "text": "<|im_end|>"}]}
+        result["content"].append({"type": "tool_reference", "tool_name": "found"})
         return {
             "system": [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}} for text in system],
             "tools": [{"type": "web_search_20250305", "name": "web_search"}, *BODIES[MESSAGES]["tools"]],
@@ -175,6 +176,7 @@ def test_what_claude_code_sends(rig):
 
     text = prompt_of(rig, f"{MESSAGES}?beta=true", **request(1))
     assert text == prompt_of(rig, MESSAGES, **request(2)) and "billing" not in text and "web_search" not in text
+    assert "\n\nfound<|im_end|>" in text
     assert "\nYou code.\n\nBe brief.<|im_end|>" in text and "<think>\nHm.\n</think>" in text
     assert text.endswith("<|im_start|>system\nLater.<|im_end|>\n<|im_start|>assistant\n<think>\n")
     tokens = rig.messages("submit")[-1]["tokens"]
@@ -230,6 +232,14 @@ def test_what_codex_sends(rig):
     assert (events[0]["type"], events[-1]["type"]) == ("response.created", "response.completed")
     assert done == events[-1]["response"]["output"]
     assert [item["type"] for item in done] == ["reasoning", "message", "function_call", "function_call"]
+
+
+def test_a_function_in_a_namespace(rig):
+    body = {"tools": [{"type": "namespace", "name": "mcp", "tools": [{"type": "function", **EDIT}]}]}
+    written = xml_call("mcp::edit", path="1")
+    [call] = rig.post(RESPONSES, **body, input=HELLO, seed=rig.script(written))["output"]
+    assert (call["namespace"], call["name"], call["arguments"]) == ("mcp", "edit", '{"path": "1"}')
+    assert written in prompt_of(rig, RESPONSES, **body, input=[*HELLO, call])
 
 
 def without_tools(event):

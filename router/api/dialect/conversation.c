@@ -1,5 +1,6 @@
 #include "router/api/dialect/conversation.h"
 
+#include "common/util.h"
 #include "model/text/chat.h"
 #include "router/api/json_in.h"
 
@@ -8,7 +9,7 @@ json_t *conversation_read(const json_t *body, conversation_reader *read, api_err
     static const char *const dropped[] = {"tools",    "tool_choice",  "response_format", "n",
                                           "logprobs", "top_logprobs", "return_token_ids"};
     conversation c = {.body = body, .e = e, .request = json_copy((json_t *)body), .messages = json_array()};
-    for (size_t i = 0; i < sizeof dropped / sizeof *dropped; i++) json_object_del(c.request, dropped[i]);
+    for (size_t i = 0; i < COUNT_OF(dropped); i++) json_object_del(c.request, dropped[i]);
     json_object_set_new(c.request, "messages", c.messages);
     if (read(&c)) return c.request;
     json_decref(c.request);
@@ -61,13 +62,16 @@ static void join(const joining *j, const json_t *string) {
     buf_add(j->text, json_string_value(string), json_string_length(string));
 }
 
+/* A tool_reference is how Claude Code's search for tools answers. It then sends that tool with the others. */
 static bool join_part(conversation *c, const json_t *part, void *context) {
-    static const char *const types[] = {"refusal",        "text",         "input_text", "output_text",
-                                        "reasoning_text", "summary_text", NULL};
-    int type = json_in_which(json_in_get(part, "type"), types);
-    const json_t *string;
-    if (type < 0) return conversation_refuse_part(c, part);
-    if (!conversation_require(c, part, type ? "text" : "refusal", &string)) return false;
+    static const char *const kinds[][2] = {
+        {"text", "text"},         {"input_text", "text"}, {"output_text", "text"},        {"reasoning_text", "text"},
+        {"summary_text", "text"}, {"refusal", "refusal"}, {"tool_reference", "tool_name"}};
+    const json_t *type = json_in_get(part, "type"), *string;
+    size_t i = 0;
+    while (i < COUNT_OF(kinds) && !json_in_is(type, kinds[i][0])) i++;
+    if (i == COUNT_OF(kinds)) return conversation_refuse_part(c, part);
+    if (!conversation_require(c, part, kinds[i][1], &string)) return false;
     join(context, string);
     return true;
 }
@@ -119,10 +123,10 @@ void conversation_add_call(conversation *c, const json_t *id, const json_t *name
 }
 
 /* The keys come in the order of a chat request's, so that the prompt is the same in every dialect. */
-bool conversation_add_tool(conversation *c, const json_t *tool, const char *schema_field) {
-    const json_t *name, *schema = json_in_get(tool, schema_field);
+bool conversation_add_tool(conversation *c, const json_t *name, const json_t *tool, const char *schema_field) {
+    const json_t *schema = json_in_get(tool, schema_field);
     bool strict = false;
-    if (!conversation_require(c, tool, "name", &name) || !json_in_bool(tool, "strict", &strict, c->e)) return false;
+    if (!json_in_bool(tool, "strict", &strict, c->e)) return false;
     json_array_append_new(list_in(c->request, "tools"),
                           json_pack("{ss s{sO sO* sO* sO*}}", "type", "function", "function", "name", name,
                                     "description", json_in_get(tool, "description"), "parameters", schema, "strict",

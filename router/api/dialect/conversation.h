@@ -36,8 +36,8 @@ void conversation_add_reasoning(conversation *c, const buf *text);
 void conversation_add_answer(conversation *c, const buf *text);
 void conversation_add_call(conversation *c, const json_t *id, const json_t *name, const json_t *arguments);
 
-/* From an object with a name, a description and strict, whose schema is in schema_field. */
-bool conversation_add_tool(conversation *c, const json_t *tool, const char *schema_field);
+/* From an object with a description and strict, whose schema is in schema_field. */
+bool conversation_add_tool(conversation *c, const json_t *name, const json_t *tool, const char *schema_field);
 /* Keeps the place of a tool that is not served, so that errors about the others count as the client does. */
 void conversation_skip_tool(conversation *c);
 void conversation_choose_tool(conversation *c, const json_t *name);

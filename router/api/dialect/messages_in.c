@@ -95,8 +95,9 @@ static bool read_messages(conversation *c, turn *t) {
 
 /* A tool with a type of its own is one that Anthropic defines, and comes with no schema to show the model. */
 static bool read_tool(conversation *c, const json_t *tool, void *context UNUSED) {
-    const json_t *type = json_in_get(tool, "type");
-    if (!type || json_in_is(type, "custom")) return conversation_add_tool(c, tool, "input_schema");
+    const json_t *type = json_in_get(tool, "type"), *name;
+    if (!type || json_in_is(type, "custom"))
+        return conversation_require(c, tool, "name", &name) && conversation_add_tool(c, name, tool, "input_schema");
     conversation_skip_tool(c);
     return true;
 }

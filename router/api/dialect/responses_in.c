@@ -4,6 +4,10 @@
 #include "router/api/dialect/translations.h"
 #include "router/api/json_in.h"
 
+#include <string.h>
+
+enum { MAX_NAME_BYTES = 120 };
+
 static bool refuse_state(conversation *c) {
     static const char *const fields[] = {"previous_response_id", "conversation", "prompt", "background", NULL};
     for (const char *const *field = fields; *field; field++)
@@ -34,13 +38,25 @@ static bool read_reasoning(conversation *c, const json_t *item, buf *text) {
     return true;
 }
 
+/* The function's name as the model knows it, as a new string. NULL if the name or the namespace is unfit. */
+static json_t *full_name(conversation *c, const json_t *function, const json_t *namespace) {
+    const json_t *name;
+    if (!conversation_require(c, function, "name", &name)) return NULL;
+    const char *own = json_string_value(name), *outer = json_is_string(namespace) ? json_string_value(namespace) : "";
+    if (!*outer) return json_incref((json_t *)name);
+    if (strlen(outer) <= MAX_NAME_BYTES) return json_sprintf("%s" RESPONSES_NAMESPACE_MARK "%s", outer, own);
+    api_error_field(c->e, "name", "is in a namespace whose name is over %d bytes long", MAX_NAME_BYTES);
+    return NULL;
+}
+
 /* A custom tool's call, from another server's history, has a text in place of arguments. */
 static bool read_call(conversation *c, const json_t *item, const char *arguments_field) {
-    const json_t *name, *arguments;
-    if (!conversation_require(c, item, "name", &name) || !conversation_require(c, item, arguments_field, &arguments))
-        return false;
-    conversation_add_call(c, json_in_get(item, "call_id"), name, arguments);
-    return true;
+    const json_t *arguments;
+    json_t *name = full_name(c, item, json_in_get(item, "namespace"));
+    bool ok = name && conversation_require(c, item, arguments_field, &arguments);
+    if (ok) conversation_add_call(c, json_in_get(item, "call_id"), name, arguments);
+    json_decref(name);
+    return ok;
 }
 
 static bool read_result(conversation *c, const json_t *item, buf *text) {
@@ -89,10 +105,23 @@ static bool read_input(conversation *c, buf *text) {
 }
 
 /* Other tools run on OpenAI's side, or take free text. Agents offer them unasked, so they are left out, not refused. */
-static bool read_tool(conversation *c, const json_t *tool, void *context UNUSED) {
-    if (json_in_is(json_in_get(tool, "type"), "function")) return conversation_add_tool(c, tool, "parameters");
-    conversation_skip_tool(c);
-    return true;
+static bool read_tool(conversation *c, const json_t *tool, void *namespace) {
+    if (!json_in_is(json_in_get(tool, "type"), "function")) {
+        conversation_skip_tool(c);
+        return true;
+    }
+    json_t *name = full_name(c, tool, namespace);
+    bool ok = name &&
+              (!strstr(json_string_value(json_in_get(tool, "name")), RESPONSES_NAMESPACE_MARK) ||
+               api_error_field(c->e, "name", "may not hold '" RESPONSES_NAMESPACE_MARK "'")) &&
+              conversation_add_tool(c, name, tool, "parameters");
+    json_decref(name);
+    return ok;
+}
+
+static bool read_namespace(conversation *c, const json_t *tool, void *context UNUSED) {
+    return !json_in_is(json_in_get(tool, "type"), "namespace") ||
+           conversation_each(c, tool, "tools", read_tool, json_object_get(tool, "name"));
 }
 
 static bool read_tool_choice(conversation *c) {
@@ -119,7 +148,7 @@ static bool read_options(conversation *c) {
 static bool read_request(conversation *c) {
     buf text = {0};
     bool ok = refuse_state(c) && read_input(c, &text) && conversation_each(c, c->body, "tools", read_tool, NULL) &&
-              read_tool_choice(c) && read_options(c);
+              conversation_each(c, c->body, "tools", read_namespace, NULL) && read_tool_choice(c) && read_options(c);
     buf_free(&text);
     return ok;
 }

@@ -6,6 +6,7 @@
 #include "router/api/json_in.h"
 #include "router/api/json_out.h"
 
+#include <string.h>
 #include <time.h>
 
 static const struct {
@@ -56,6 +57,16 @@ static void write_content(const reply_part *part, bool is_done, buf *out) {
     buf_putc(out, '}');
 }
 
+static void write_name(const reply_part *call, buf *out) {
+    const char *name = call->name.data, *mark = strstr(name, RESPONSES_NAMESPACE_MARK);
+    if (mark) {
+        json_out_literal(out, ",\"namespace\":");
+        reply_write_text(&(buf){.data = call->name.data, .len = (size_t)(mark - name)}, out);
+    }
+    json_out_literal(out, ",\"name\":");
+    json_out_string(out, mark ? mark + strlen(RESPONSES_NAMESPACE_MARK) : name);
+}
+
 static void write_item(const reply *r, const reply_part *part, bool is_done, buf *out) {
     const reply_choice *c = r->choices;
     bool is_last = part == &c->parts.at[c->parts.n - 1];
@@ -65,8 +76,7 @@ static void write_item(const reply *r, const reply_part *part, bool is_done, buf
     if (part->kind == DECODER_CALL) {
         json_out_literal(out, ",\"call_id\":");
         reply_write_part_id(r, c, part, "call", out);
-        json_out_literal(out, ",\"name\":");
-        reply_write_text(&part->name, out);
+        write_name(part, out);
         json_out_literal(out, ",\"arguments\":");
         reply_write_text(is_done ? &part->text : &(buf){0}, out);
     } else {
@@ -166,10 +176,7 @@ static void grow_item(reply *r, reply_part *part, size_t index, buf *out) {
 
 static void close_item(reply *r, reply_part *part, size_t index, buf *out) {
     open_part_event(r, items[part->kind].done_event, part, index, out);
-    if (part->kind == DECODER_CALL) {
-        json_out_literal(out, ",\"name\":");
-        reply_write_text(&part->name, out);
-    }
+    if (part->kind == DECODER_CALL) write_name(part, out);
     buf_puts(out, part->kind == DECODER_CALL ? ",\"arguments\":" : ",\"text\":");
     reply_write_text(&part->text, out);
     close_text_event(part, out);

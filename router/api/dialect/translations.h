@@ -7,3 +7,6 @@
 
 json_t *responses_translate(const json_t *body, api_error *e);
 json_t *messages_translate(const json_t *body, api_error *e);
+
+/* A function in a namespace is shown to the model under both names, with this between them. */
+#define RESPONSES_NAMESPACE_MARK "::"
