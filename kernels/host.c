@@ -32,6 +32,7 @@ void host_close(op_device *dev) {
         munmap(block->mapping, block->n_bytes);
         free(block);
     }
+    host_ranks_free(((host_device *)dev)->ranks);
     free(dev);
 }
 

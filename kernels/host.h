@@ -2,13 +2,14 @@
  * Their op_device is a host_device, or a struct that begins with one. Their operations run as they are called. */
 #pragma once
 
-#include "kernels/ops.h"
+#include "kernels/host_ranks.h"
 
 typedef struct host_block host_block;
 
 typedef struct {
     op_shape shape;     /* Set by `prepare`. */
     host_block *blocks; /* All that host_alloc has mapped. */
+    host_ranks *ranks;  /* Set by `join`. */
 } host_device;
 
 static inline const op_shape *host_shape(const op_device *dev) { return &((const host_device *)dev)->shape; }
@@ -24,7 +25,8 @@ void host_draft_next(op_device *dev, const op_batch *batch, const op_chain *chai
 
 #define HOST_OPERATIONS                                                                                                \
     .alloc = host_alloc, .alloc_host = host_alloc, .upload = host_copy, .download = host_copy, .copy = host_copy,      \
-    .wait = host_wait, .gather = host_gather, .accept = host_accept, .draft_next = host_draft_next
+    .wait = host_wait, .gather = host_gather, .accept = host_accept, .draft_next = host_draft_next,                    \
+    .invite = host_invite, .partial = host_partial
 
 /* Row i of the stacked matrix and its type; NULL for a row of zeros. */
 const void *host_matrix_row(const op_matrix_desc *desc, int i, op_type *type);

@@ -203,7 +203,7 @@ typedef struct {
     int n_rows, n_seqs, n_samples;
     int max_seq_rows;       /* No sequence has more rows than this. */
     int n_replay_rows;      /* At least the sum of the sequences' n_replay. */
-    int max_top_k;          /* With ranks: at least OP_USUAL_TOP_K, and every top_k that is below n_vocab. */
+    int max_top_k;          /* With ranks: at least OP_USUAL_TOP_K, and every top_k that has an effect. */
     const uint32_t *tokens; /* [n_rows] */
     const int32_t *row_seq; /* [n_rows]: index into seqs; OP_NONE for a padding row. */
     const op_seq *seqs;

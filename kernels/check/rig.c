@@ -40,7 +40,12 @@ static op_chain take_chain(rig *r) {
 
 bool rig_open(rig *r, const op_backend *backend, const op_options *options, const op_shape *shape, errmsg *err) {
     *r = (rig){.backend = backend, .shape = *shape};
-    if (!(r->dev = backend->open(options, &r->info, err)) || !backend->prepare(r->dev, shape, err)) return false;
+    return (r->dev = backend->open(options, &r->info, err)) && rig_prepare(r, err);
+}
+
+bool rig_prepare(rig *r, errmsg *err) {
+    const op_shape *shape = &r->shape;
+    if (!r->backend->prepare(r->dev, shape, err)) return false;
     r->in = take(r, buffer_bytes(shape));
     r->out = take(r, buffer_bytes(shape));
     r->residual = take(r, sizeof(float) * shape->max_rows * shape->hidden);

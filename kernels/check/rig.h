@@ -40,6 +40,7 @@ int check_pool_pages(const op_shape *shape);  /* All the lists, and page 0, whic
 
 /* rig_close is due even after a failure. */
 bool rig_open(rig *r, const op_backend *backend, const op_options *options, const op_shape *shape, errmsg *err);
+bool rig_prepare(rig *r, errmsg *err); /* What rig_open does once the device is open. */
 void rig_close(rig *r);
 
 /* These wait for the copy. After a failure of the device, which sets `failed`, reads give zeros. */

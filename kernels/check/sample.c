@@ -116,13 +116,39 @@ static void make_odd(checker *c, trial *r, int i, int oddity) {
     }
 }
 
+/* The rig's own part of n rows, which is all of them without ranks. Release with free(). */
+static float *own_logits(const rig *rig, const trial *r, int first, int n, size_t *n_bytes) {
+    size_t stride = op_aligned(op_own_tokens(&rig->shape));
+    const float *from = r->logits + (size_t)first * r->stride + op_first_token(&rig->shape, rig->shape.rank);
+    float *logits = mem_zalloc(n * stride, sizeof *logits);
+    for (size_t i = 0; i < (size_t)n; i++) memcpy(logits + i * stride, from + i * r->stride, stride * sizeof *logits);
+    *n_bytes = n * stride * sizeof *logits;
+    return logits;
+}
+
+static bool logits_are_kept(rig *rig, const trial *r) {
+    size_t n_bytes;
+    float *before = own_logits(rig, r, 0, r->n, &n_bytes), *after = mem_zalloc(n_bytes, 1);
+    rig_get(rig, after, rig->in, n_bytes);
+    bool same = !memcmp(before, after, n_bytes);
+    free(after);
+    free(before);
+    return same;
+}
+
 /* Samples [first, first + n) as a batch of their own. */
 static void launch(rig *rig, const trial *r, int first, int n, op_result *results) {
     op_batch *batch = &rig->batch;
     batch->n_samples = n;
     batch->n_rows = r->n_rows;
+    batch->max_top_k = OP_USUAL_TOP_K;
+    for (const op_sample *s = r->samples + first; s < r->samples + first + n; s++)
+        if (s->top_k < r->n_vocab) batch->max_top_k = MAX(batch->max_top_k, s->top_k);
     rig_put(rig, batch->tokens, r->tokens, sizeof *r->tokens * r->n_rows);
-    rig_put(rig, rig->in, r->logits + (size_t)first * r->stride, sizeof *r->logits * n * r->stride);
+    size_t n_bytes;
+    float *logits = own_logits(rig, r, first, n, &n_bytes);
+    rig_put(rig, rig->in, logits, n_bytes);
+    free(logits);
     rig_put(rig, batch->samples, r->samples + first, sizeof *r->samples * n);
     rig_put(rig, batch->biases, r->biases, sizeof *r->biases * r->n_biases);
     rig_put(rig, batch->seen, r->seen, sizeof *r->seen * r->n * r->n_vocab);
@@ -160,13 +186,10 @@ static bool compare_trial(checker *c, const trial *r, errmsg *err) {
     for (int i = 0; ok && i < r->n; i++) ok = result_agrees(&r->samples[i], &got[i], &want[i], 2e-5f, err);
     if (ok && !check_rigs_agree(c, c->subject.batch.seen, c->reference.batch.seen, sizeof *r->seen * r->n * r->n_vocab))
         ok = err_set(err, "the counts of seen tokens were changed");
-    if (ok && !check_rigs_agree(c, c->subject.in, c->reference.in, sizeof *r->logits * r->n * r->stride))
-        ok = err_set(err, "the logits were changed");
-    if (ok) {
-        int i = (int)rng_below(&c->rng, r->n);
-        launch(&c->subject, r, i, 1, &alone);
-        ok = result_agrees(&r->samples[i], &alone, &got[i], 0, err) || err_prefix(err, "a row alone");
-    }
+    if (ok && !logits_are_kept(&c->subject, r)) ok = err_set(err, "the logits were changed");
+    int i = (int)rng_below(&c->rng, r->n);
+    launch(&c->subject, r, i, 1, &alone);
+    ok = ok && (result_agrees(&r->samples[i], &alone, &got[i], 0, err) || err_prefix(err, "a row alone"));
     free(want);
     return ok;
 }
@@ -182,13 +205,13 @@ bool check_sample(checker *c, errmsg *err) {
     r.n_rows = MIN(c->shape.max_rows, (int)COUNT_OF(r.tokens));
     for (int i = 0; i < r.n_rows; i++) r.tokens[i] = rng_below(&c->rng, MIN(N_DRAFTED, r.n_vocab));
     bool ok = true;
-    for (int n_cases = 0; ok && n_cases < N_CASES;) {
+    for (int n_cases = 0; n_cases < N_CASES;) { /* To the end, since other ranks may wait for this one. */
         r.n_biases = 0;
         for (int i = 0; i < r.n; i++, n_cases++) {
             make_sample(c, &r, i);
             if (n_cases % CASES_PER_ODDITY == 1) make_odd(c, &r, i, n_cases / CASES_PER_ODDITY);
         }
-        ok = compare_trial(c, &r, err);
+        ok &= compare_trial(c, &r, ok ? err : &(errmsg){""});
     }
     free(r.logits);
     free(r.samples);

@@ -68,3 +68,9 @@ int cores_usable(const cpu_set_t *allowed, const char *root) {
     free(path);
     return MAX(n, 1);
 }
+
+int cores_available(void) {
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) memset(&allowed, 0xff, sizeof allowed); /* Too many to list. */
+    return cores_usable(&allowed, "");
+}

@@ -6,3 +6,4 @@
 /* The physical cores among `allowed`, lowered to the whole CPUs of any cgroup quota; at least 1.
  * /proc and /sys are read under `root`, which is "" outside tests. */
 int cores_usable(const cpu_set_t *allowed, const char *root);
+int cores_available(void); /* The same for this process. */

@@ -1,21 +1,16 @@
 #include "kernels/cpu/pool.h"
 
 #include "common/mem.h"
-#include "common/util.h"
+#include "kernels/event.h"
 
-#include <limits.h>
-#include <linux/futex.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #ifdef __x86_64__
 #include <immintrin.h>
-static void relax(void) { _mm_pause(); }
 static void restore_subnormals(unsigned mode) { _mm_setcsr(mode); }
 static unsigned flush_subnormals(void) {
     unsigned mode = _mm_getcsr();
@@ -23,20 +18,11 @@ static unsigned flush_subnormals(void) {
     return mode;
 }
 #else
-static void relax(void) {}
 static void restore_subnormals(unsigned mode) { (void)mode; }
 static unsigned flush_subnormals(void) { return 0; }
 #endif
 
-enum { CACHE_LINE = 64, SPINS_PER_CLOCK = 32 };
-/* A longer spin only keeps a core from the preempted thread that is being waited for. */
-#define SLEEP_AFTER_NS (MS_NS / 5)
-
-/* A counter that threads wait on. */
-typedef struct {
-    atomic_uint value, n_sleepers;
-    char gap[CACHE_LINE];
-} event;
+enum { CACHE_LINE = 64 };
 
 typedef struct {
     _Atomic uint64_t tasks; /* Those not yet begun: the first in the low half, the end in the high half. */
@@ -53,26 +39,6 @@ struct pool {
     event jobs_posted, tasks_done;
     member members[];
 };
-
-static void event_add(event *e, unsigned n) {
-    atomic_fetch_add(&e->value, n);
-    if (atomic_load(&e->n_sleepers)) syscall(SYS_futex, &e->value, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
-}
-
-/* Returns the value once it is no longer `old`. */
-static unsigned event_await(event *e, unsigned old) {
-    uint64_t since_ns = 0;
-    for (unsigned spins = 1, value;; spins++) {
-        if ((value = atomic_load(&e->value)) != old) return value;
-        relax();
-        if (spins % SPINS_PER_CLOCK) continue;
-        if (!since_ns) since_ns = clock_ns();
-        if (clock_ns() - since_ns < SLEEP_AFTER_NS) continue;
-        atomic_fetch_add(&e->n_sleepers, 1);
-        syscall(SYS_futex, &e->value, FUTEX_WAIT_PRIVATE, old, NULL, NULL, 0);
-        atomic_fetch_sub(&e->n_sleepers, 1);
-    }
-}
 
 static bool claim(member *m, bool from_front, int *task) {
     uint64_t tasks = atomic_load(&m->tasks);
@@ -98,7 +64,7 @@ static void *serve(void *argument) {
     pool *p = self->pool;
     flush_subnormals();
     for (unsigned seen = 0; !atomic_load(&p->stopping);) {
-        seen = event_await(&p->jobs_posted, seen);
+        seen = event_await(&p->jobs_posted, seen, EVENT_SPIN_NS);
         work(p, (int)(self - p->members));
     }
     return NULL;
@@ -141,7 +107,7 @@ static void share(pool *p, pool_fn *fn, const void *job, uint64_t n_tasks) {
     }
     event_add(&p->jobs_posted, 1);
     work(p, 0);
-    while (done != all_done) done = event_await(&p->tasks_done, done);
+    while (done != all_done) done = event_await(&p->tasks_done, done, EVENT_SPIN_NS);
 }
 
 void pool_run(pool *p, pool_fn *fn, const void *job, int n_tasks) {

@@ -23,14 +23,13 @@ static op_device *open_device(const op_options *options, op_info *info, errmsg *
 }
 
 static uint64_t scratch_bytes(op_device *dev, const op_shape *shape) {
-    (void)dev, (void)shape;
-    return 0;
+    (void)dev;
+    return host_ranks_bytes(shape);
 }
 
 static bool prepare(op_device *dev, const op_shape *shape, errmsg *err) {
-    (void)err;
     ((host_device *)dev)->shape = *shape;
-    return true;
+    return host_ranks_prepare(dev, err);
 }
 
 static uint64_t matrix_bytes(op_device *dev, const op_matrix_desc *desc) {
@@ -53,10 +52,14 @@ static op_matrix *matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg 
 }
 
 static void embed(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch) {
-    (void)dev;
+    const op_shape *shape = host_shape(dev);
     const matrix *m = (const matrix *)table;
-    for (size_t r = 0; r < (size_t)batch->n_rows; r++)
-        memcpy(residual + r * m->k, m->w + (size_t)batch->tokens[r] * m->k, sizeof(float) * m->k);
+    float *rows = shape->n_ranks > 1 ? host_partial(dev) : residual;
+    for (size_t r = 0; r < (size_t)batch->n_rows; r++) {
+        size_t own = batch->tokens[r] - op_first_token(shape, shape->rank);
+        if (own < (size_t)m->n) memcpy(rows + r * m->k, m->w + own * m->k, sizeof(float) * m->k);
+    }
+    if (shape->n_ranks > 1) host_share_embeddings(dev, residual, batch);
 }
 
 static double dot(const float *a, const float *b, int n) {
@@ -75,6 +78,16 @@ static void add_norm(op_device *dev, op_act *y, float *residual, const op_act *d
     size_t n = shape->hidden;
     for (size_t i = 0; delta && i < n_rows * n; i++) residual[i] += ((const float *)delta)[i];
     for (int r = 0; r < n_rows; r++) reference_rms_norm((float *)y + r * n, residual + r * n, weight, n, shape->eps);
+}
+
+static void sum_norm(op_device *dev, op_act *y, float *residual, const float *weight, int n_rows) {
+    sharded_messages shares = host_exchange(dev);
+    for (size_t i = 0; i < (size_t)n_rows * host_shape(dev)->hidden; i++) {
+        float delta = SHARDED_FROM(float, shares, 0)[i];
+        for (int rank = 1; rank < shares.n_ranks; rank++) delta += SHARDED_FROM(float, shares, rank)[i];
+        residual[i] += delta;
+    }
+    add_norm(dev, y, residual, NULL, weight, n_rows);
 }
 
 static void draft_stem(op_device *dev, op_act *y, float *residual, const op_matrix *table, const uint32_t *tokens,
@@ -112,8 +125,10 @@ const op_backend *op_backend_reference(void) {
         .prepare = prepare,
         .matrix_new = matrix_new,
         HOST_OPERATIONS,
+        .join = host_join,
         .embed = embed,
         .add_norm = add_norm,
+        .sum_norm = sum_norm,
         .matmul = matmul,
         .attention = reference_attention,
         .gdn = reference_gdn,

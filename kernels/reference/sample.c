@@ -1,4 +1,4 @@
-/* Sampling as kernels/sampling.h defines it, by sorting the whole vocabulary. */
+/* Sampling as kernels/sampling.h defines it, by sorting the whole vocabulary, which ranks first gather. */
 #include "kernels/reference/reference.h"
 
 #include "common/mem.h"
@@ -6,6 +6,7 @@
 #include "kernels/sampling.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct {
     float value;
@@ -79,16 +80,30 @@ static void report_logprobs(op_result *result, entry *entries, const float *logi
     }
 }
 
+static void gather_logits(op_device *dev, float *row, const float *own) {
+    const op_shape *shape = host_shape(dev);
+    bool alone = shape->n_ranks < 2;
+    memcpy(alone ? row : host_partial(dev), own, sizeof *own * op_own_tokens(shape));
+    if (alone) return;
+    sharded_messages boxes = host_exchange(dev);
+    for (int rank = 0; rank < boxes.n_ranks; rank++) {
+        int first = op_first_token(shape, rank), end = op_first_token(shape, rank + 1);
+        memcpy(row + first, SHARDED_FROM(float, boxes, rank), sizeof *row * (end - first));
+    }
+}
+
 void reference_sample(op_device *dev, const float *logits, const op_batch *batch) {
     int n = host_shape(dev)->n_vocab;
     entry *entries = mem_zalloc(n, sizeof *entries);
+    float *row = mem_zalloc(n, sizeof *row);
     for (int i = 0; i < batch->n_samples; i++) {
         const op_sample *s = &batch->samples[i];
-        const float *row = logits + (size_t)i * op_aligned(n);
+        gather_logits(dev, row, logits + (size_t)i * op_aligned(op_own_tokens(host_shape(dev))));
         op_result *result = &batch->results[i];
         *result = (op_result){.token = s->row == OP_NONE ? OP_NONE : choose(entries, row, n, s, batch)};
         if (result->token == OP_NONE) continue;
         if (s->n_logprobs != OP_NONE) report_logprobs(result, entries, row, n, s->n_logprobs);
     }
+    free(row);
     free(entries);
 }

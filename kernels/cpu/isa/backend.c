@@ -14,14 +14,8 @@ static void close_device(op_device *dev) {
     host_close(dev);
 }
 
-static int default_threads(void) {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed)) memset(&allowed, 0xff, sizeof allowed); /* Too many to list. */
-    return cores_usable(&allowed, "");
-}
-
 static op_device *open_device(const op_options *options, op_info *info, errmsg *err) {
-    int n_threads = options->n_threads > 0 ? options->n_threads : default_threads();
+    int n_threads = options->n_threads > 0 ? options->n_threads : cores_available();
     pool *threads = pool_new(n_threads, err);
     if (!threads) return NULL;
     *info = (op_info){.numerics = "cpu " NUMERICS_VERSION " " ISA_LABEL,
@@ -35,9 +29,15 @@ static op_device *open_device(const op_options *options, op_info *info, errmsg *
     return (op_device *)cpu;
 }
 
+static bool join(op_device *dev, const op_ticket *ticket, int rank, int n_ranks, op_info *info, errmsg *err) {
+    if (!host_join(dev, ticket, rank, n_ranks, info, err)) return false;
+    if (n_ranks * ((cpu_device *)dev)->n_threads <= cores_available()) host_ranks_spin(dev);
+    return true;
+}
+
 static scratch_size largest_scratch(const op_shape *shape) {
     const scratch_size needs[] = {cpu_matmul_scratch(), cpu_attention_scratch(shape), cpu_gdn_scratch(shape),
-                                  cpu_sample_scratch(shape)};
+                                  cpu_sample_scratch(shape), cpu_sample_ranks_scratch(shape)};
     scratch_size size = {0};
     for (size_t i = 0; i < COUNT_OF(needs); i++) {
         size.shared_bytes = MAX(size.shared_bytes, ROUND_UP(needs[i].shared_bytes, CACHE_LINE));
@@ -48,7 +48,7 @@ static scratch_size largest_scratch(const op_shape *shape) {
 
 static uint64_t scratch_bytes(op_device *dev, const op_shape *shape) {
     scratch_size size = largest_scratch(shape);
-    return size.shared_bytes + ((cpu_device *)dev)->n_threads * size.thread_bytes;
+    return size.shared_bytes + ((cpu_device *)dev)->n_threads * size.thread_bytes + host_ranks_bytes(shape);
 }
 
 static bool head_fits(const char *name, int size, errmsg *err) {
@@ -65,8 +65,8 @@ static bool prepare(op_device *dev, const op_shape *shape, errmsg *err) {
     cpu_device *cpu = (cpu_device *)dev;
     cpu->host.shape = *shape;
     cpu->size = largest_scratch(shape);
-    cpu->scratch = host_alloc(dev, scratch_bytes(dev, shape), err);
-    return cpu->scratch != NULL;
+    cpu->scratch = host_alloc(dev, scratch_bytes(dev, shape) - host_ranks_bytes(shape), err);
+    return cpu->scratch && host_ranks_prepare(dev, err);
 }
 
 const op_backend cpu_backend = {
@@ -77,8 +77,10 @@ const op_backend cpu_backend = {
     .prepare = prepare,
     .matrix_new = cpu_matrix_new,
     HOST_OPERATIONS,
+    .join = join,
     .embed = cpu_embed,
     .add_norm = cpu_add_norm,
+    .sum_norm = cpu_sum_norm,
     .matmul = cpu_matmul,
     .attention = cpu_attention,
     .gdn = cpu_gdn,

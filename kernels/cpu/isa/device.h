@@ -14,6 +14,7 @@
 #define cpu_matrix_new PER_ISA(cpu_matrix_new)
 #define cpu_embed PER_ISA(cpu_embed)
 #define cpu_add_norm PER_ISA(cpu_add_norm)
+#define cpu_sum_norm PER_ISA(cpu_sum_norm)
 #define cpu_matmul PER_ISA(cpu_matmul)
 #define cpu_matmul_scratch PER_ISA(cpu_matmul_scratch)
 #define cpu_attention PER_ISA(cpu_attention)
@@ -24,6 +25,8 @@
 #define cpu_gdn_scratch PER_ISA(cpu_gdn_scratch)
 #define cpu_sample PER_ISA(cpu_sample)
 #define cpu_sample_scratch PER_ISA(cpu_sample_scratch)
+#define cpu_sample_ranks PER_ISA(cpu_sample_ranks)
+#define cpu_sample_ranks_scratch PER_ISA(cpu_sample_ranks_scratch)
 
 enum { MAX_HEAD_DIM = 256 };
 
@@ -48,11 +51,13 @@ scratch_size cpu_matmul_scratch(void);
 scratch_size cpu_attention_scratch(const op_shape *shape);
 scratch_size cpu_gdn_scratch(const op_shape *shape);
 scratch_size cpu_sample_scratch(const op_shape *shape);
+scratch_size cpu_sample_ranks_scratch(const op_shape *shape);
 
 uint64_t cpu_matrix_bytes(op_device *dev, const op_matrix_desc *desc);
 op_matrix *cpu_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *err);
 void cpu_embed(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch);
 void cpu_add_norm(op_device *dev, op_act *y, float *residual, const op_act *delta, const float *weight, int n_rows);
+void cpu_sum_norm(op_device *dev, op_act *y, float *residual, const float *weight, int n_rows);
 void cpu_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows);
 void cpu_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer, const op_batch *batch);
 void cpu_store_kv(op_device *dev, op_act *kv, const op_attention_layer *layer, const op_batch *batch);
@@ -60,3 +65,4 @@ void cpu_draft_stem(op_device *dev, op_act *y, float *residual, const op_matrix 
                     const float *token_norm, const op_act *hidden, const float *hidden_norm, int n_rows);
 void cpu_gdn(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch);
 void cpu_sample(op_device *dev, const float *logits, const op_batch *batch);
+void cpu_sample_ranks(op_device *dev, const float *logits, const op_batch *batch);

@@ -81,21 +81,26 @@ op_matrix *cpu_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *er
 typedef struct {
     const matrix *m;
     const uint32_t *tokens;
-    float *residual;
+    int first_token;
+    float *rows;
 } embed_job;
 
 static void embed_row(const void *context, int row, int thread) {
     (void)thread;
     const embed_job *job = context;
     const segment *s = job->m->segments;
-    int token = (int)job->tokens[row];
+    int token = (int)job->tokens[row] - job->first_token;
+    if (token < 0 || token >= job->m->width) return; /* Another rank has it. */
     while (token >= s->width) token -= s++->width;
-    (in_strips(s) ? strips_read_row : panels_read_row)(s, token, job->residual + (size_t)row * s->k);
+    (in_strips(s) ? strips_read_row : panels_read_row)(s, token, job->rows + (size_t)row * s->k);
 }
 
 void cpu_embed(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch) {
-    embed_job job = {(const matrix *)table, batch->tokens, residual};
+    const op_shape *shape = host_shape(dev);
+    embed_job job = {(const matrix *)table, batch->tokens, op_first_token(shape, shape->rank),
+                     shape->n_ranks > 1 ? host_partial(dev) : residual};
     pool_run(((cpu_device *)dev)->pool, embed_row, &job, batch->n_rows);
+    if (shape->n_ranks > 1) host_share_embeddings(dev, residual, batch);
 }
 
 /* ---- Products ---- */

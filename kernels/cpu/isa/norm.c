@@ -7,7 +7,8 @@ enum { ROWS_PER_TASK = 16 };
 typedef struct {
     const op_shape *shape;
     float *y, *residual;
-    const float *delta, *weight;
+    sharded_messages shares; /* Of delta: none, this device's own, or every rank's. */
+    const float *weight;
     int n_rows;
 } norm_job;
 
@@ -17,14 +18,23 @@ static void norm_rows(const void *context, int task, int thread) {
     int n = job.shape->hidden;
     for (int r = task * ROWS_PER_TASK; r < MIN((task + 1) * ROWS_PER_TASK, job.n_rows); r++) {
         size_t start = (size_t)r * n;
-        for (size_t i = start; job.delta && i < start + n; i += LANES)
-            vec_store(job.residual + i, vec_load(job.residual + i) + vec_load(job.delta + i));
+        for (size_t i = start; job.shares.first && i < start + n; i += LANES) {
+            vec delta = vec_load(SHARDED_FROM(float, job.shares, 0) + i);
+            for (int rank = 1; rank < job.shares.n_ranks; rank++)
+                delta += vec_load(SHARDED_FROM(float, job.shares, rank) + i);
+            vec_store(job.residual + i, vec_load(job.residual + i) + delta);
+        }
         rms_norm(job.y + start, job.residual + start, job.weight, n, job.shape->eps);
     }
 }
 
 void cpu_add_norm(op_device *dev, op_act *y, float *residual, const op_act *delta, const float *weight, int n_rows) {
-    norm_job job = {host_shape(dev), y, residual, delta, weight, n_rows};
+    norm_job job = {host_shape(dev), y, residual, {.first = delta, .n_ranks = 1}, weight, n_rows};
+    pool_run(((cpu_device *)dev)->pool, norm_rows, &job, DIV_UP(n_rows, ROWS_PER_TASK));
+}
+
+void cpu_sum_norm(op_device *dev, op_act *y, float *residual, const float *weight, int n_rows) {
+    norm_job job = {host_shape(dev), y, residual, host_exchange(dev), weight, n_rows};
     pool_run(((cpu_device *)dev)->pool, norm_rows, &job, DIV_UP(n_rows, ROWS_PER_TASK));
 }
 
