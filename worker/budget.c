@@ -16,7 +16,7 @@ static const device_defaults gpu_defaults = {256, 4096, 256, 256, 768 * MIB, 0};
 /* A pool that memory limits is a multiple of this, so that small changes in what is free do not change it. */
 #define POOL_STEP (64 * MIB)
 
-static void plan_shapes(budget *b, const worker_config *o, const model_config *m, bool mtp,
+static void plan_shapes(budget *b, const worker_config *o, const model_config *m, bool mtp, const device *dev,
                         const device_defaults *defaults) {
     const attention_config *a = &m->attention;
     op_shape *s = &b->shape;
@@ -30,6 +30,8 @@ static void plan_shapes(budget *b, const worker_config *o, const model_config *m
         .max_rows = o->max_rows ? o->max_rows : MAX(defaults->max_rows, o->max_seqs),
         .max_positions = o->max_model_len ? o->max_model_len : m->max_positions,
         .fp8_kv = o->kv_cache_dtype == KV_CACHE_FP8,
+        .rank = ranks_own(dev->ranks),
+        .n_ranks = ranks_count(dev->ranks),
     };
     s->max_seqs = MIN(s->max_rows, o->max_seqs ? o->max_seqs : defaults->max_seqs);
     if (o->speculation != SPECULATION_OFF)
@@ -37,11 +39,8 @@ static void plan_shapes(budget *b, const worker_config *o, const model_config *m
     s->max_samples = MIN(s->max_rows, s->max_seqs + s->max_draft_rows + defaults->max_scored_rows);
     b->n_gdn_layers = m->n_gdn_layers;
     b->fixed_depth = MAX(0, o->speculation - SPECULATION_OFF);
-    s->page_bytes = (m->n_attention_layers + mtp) * op_kv_layer_bytes(s);
-    if (m->n_gdn_layers) s->page_bytes = ROUND_UP(s->page_bytes, op_state_head_bytes(&s->gdn));
     b->sched = (sched_config){
         .page_tokens = OP_PAGE_TOKENS,
-        .state_pages = DIV_UP(m->n_gdn_layers * op_state_layer_bytes(&s->gdn), s->page_bytes),
         .max_seqs = s->max_seqs,
         .max_rows = s->max_rows,
         .max_chunk = o->max_chunk ? o->max_chunk : s->max_rows,
@@ -53,6 +52,17 @@ static void plan_shapes(budget *b, const worker_config *o, const model_config *m
                      : b->fixed_depth ? b->fixed_depth
                                       : OP_MAX_CHAIN,
     };
+}
+
+/* One scheduler keeps the books of all ranks, so the largest shard sizes a page and a state. */
+static bool plan_pages(budget *b, const model_config *m, bool mtp, ranks *r, errmsg *err) {
+    op_shape *s = &b->shape;
+    uint64_t page = (m->n_attention_layers + mtp) * op_kv_layer_bytes(s);
+    uint64_t state = m->n_gdn_layers * op_state_layer_bytes(&s->gdn);
+    if (!ranks_agree(r, RANKS_MOST, &page, err) || !ranks_agree(r, RANKS_MOST, &state, err)) return false;
+    s->page_bytes = m->n_gdn_layers ? ROUND_UP(page, op_state_head_bytes(&s->gdn)) : page;
+    b->sched.state_pages = DIV_UP(state, s->page_bytes);
+    return true;
 }
 
 static uint64_t total(const budget *b) { return b->weights + b->activations + b->scratch + b->overhead + b->pool; }
@@ -73,7 +83,7 @@ static uint64_t default_pool(const budget *b, const worker_config *o, const op_i
 static void log_row(const char *name, uint64_t n_bytes) { log_info("  %-22s %10.1f MiB", name, (double)n_bytes / MIB); }
 
 static void log_table(const budget *b) {
-    log_info("memory budget:");
+    log_info("memory budget%s:", b->shape.n_ranks > 1 ? " of rank 0" : "");
     log_row("weights", b->weights);
     log_row("activations and logits", b->activations);
     log_row("kernel scratch", b->scratch);
@@ -108,12 +118,14 @@ bool budget_plan(budget *b, const worker_config *options, const model_config *mo
                        model->max_positions);
     const device_defaults *defaults = dev->info.host_memory ? &cpu_defaults : &gpu_defaults;
     *b = (budget){.weights = weight_bytes, .overhead = defaults->overhead, .available = available};
-    b->reserve = defaults->reserve + available / (dev->info.unified ? 8 : 32);
-    plan_shapes(b, options, model, mtp, defaults);
+    b->reserve = defaults->reserve / ranks_count(dev->ranks) + available / (dev->info.unified ? 8 : 32);
+    plan_shapes(b, options, model, mtp, dev, defaults);
+    if (!plan_pages(b, model, mtp, dev->ranks, err)) return false;
     b->activations = buffers_bytes(dev, &b->shape, &b->sched, b->n_gdn_layers);
     b->scratch = dev->ops->scratch_bytes(dev->handle, &b->shape);
 
     uint64_t pool = options->pool_bytes ? options->pool_bytes : default_pool(b, options, &dev->info);
+    if (!ranks_agree(dev->ranks, RANKS_LEAST, &pool, err)) return false;
     b->sched.n_pages = (uint32_t)MIN(pool / b->shape.page_bytes, INT32_MAX);
     b->pool = b->sched.n_pages * b->shape.page_bytes;
     log_table(b);

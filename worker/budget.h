@@ -15,6 +15,7 @@ typedef struct {
     uint64_t available, reserve;                            /* What there is, and how much of it stays free. */
 } budget;
 
-/* Logs the table, and fails if it does not fit in `available` bytes. `mtp` says that the weights include the head. */
+/* Logs the table, and fails if it does not fit in `available` bytes. `mtp` says that the weights include the head.
+ * With ranks, each makes this call with its own heads and MLP in `model`, and all get the smallest pool. */
 bool budget_plan(budget *b, const worker_config *options, const model_config *model, const device *dev, bool mtp,
                  uint64_t weight_bytes, uint64_t available, errmsg *err);

@@ -53,7 +53,7 @@ static activations carve_activations(layout *l) {
     a.mixed = carve(c, rows * mixed, act);
     a.delta = carve(c, rows * s->hidden, act);
     a.sampled = carve(c, samples * s->hidden, act);
-    a.logits = carve(c, samples * op_aligned(s->n_vocab), sizeof(float));
+    a.logits = carve(c, samples * op_aligned(op_own_tokens(s)), sizeof(float));
     a.logs = carve(c, l->n_gdn_layers, a.log_bytes);
     return a;
 }

@@ -13,10 +13,9 @@ enum { NUMERICS_VERSION = 1 };
 static uint64_t fingerprint(const card *c, const model_config *m, const op_shape *shape, const device *dev,
                             const weights *w) {
     const attention_config *a = &m->attention;
-    const char *numerics = dev->ops->numerics ? dev->ops->numerics(dev->handle) : dev->info.numerics;
     buf text = {0};
-    buf_printf(&text, "%d|%s|%d|%d|%" PRIx64 "|%" PRIx64 "|", NUMERICS_VERSION, numerics, dev->info.act_type,
-               dev->info.kv_type, w->digest.low, w->digest.high);
+    buf_printf(&text, "%d|%s|%d|%d|%" PRIx64 "|%" PRIx64 "|", NUMERICS_VERSION, device_numerics(dev),
+               dev->info.act_type, dev->info.kv_type, w->digest.low, w->digest.high);
     buf_printf(&text, "%s|%a|%d|%d|%d|%d|%d|%d|%d|%d|", m->architecture, m->eps, m->hidden, m->intermediate,
                m->n_layers, m->n_vocab, a->n_heads, a->head_dim, m->gdn.k_heads, m->tied_embeddings);
     buf_add(&text, &m->rope, sizeof m->rope);

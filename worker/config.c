@@ -17,6 +17,8 @@ const option worker_options[] = {
     {"device", OPTION_CHOICE, AT(device), "auto|cpu|cuda", "auto takes a GPU if there is one.", 0, 0},
     {"threads", OPTION_INT, AT(n_threads), "N", "CPU threads. Default: one per core that this process may use.", 1,
      1024},
+    {"tensor-parallel-size", OPTION_INT, AT(n_ranks), "N",
+     "Processes that divide the model, with a GPU each or a share of the threads. Default: 1.", 1, OP_MAX_RANKS},
     {"max-model-len", OPTION_INT, AT(max_model_len), "N",
      "Longest prompt plus output, in tokens. Default: the model's limit, or as much as fits.", 2, 1 << 24},
     {"max-num-seqs", OPTION_INT, AT(max_seqs), "N", "Requests running at once. Default: 64 on a CPU, 256 on a GPU.", 1,

@@ -20,6 +20,7 @@ typedef struct {
     int load_format, dummy_format, quantization;
     int device;
     int n_threads;
+    int n_ranks;
     int max_model_len, max_seqs, max_rows, max_chunk;
     int horizon;
     int speculation;
@@ -36,6 +37,7 @@ typedef struct {
     uint64_t host_memory_limit; /* 0 for all that is available. */
 
     /* Not options: for tests. */
+    const op_backend *backend; /* In place of `device`. */
     bool skip_self_check;
     drafter *only_drafter;
 } worker_config;

@@ -43,6 +43,11 @@ bool device_open(device *dev, int kind, int gpu, int n_threads, errmsg *err) {
 }
 
 void device_close(device *dev) {
+    ranks_free(dev->ranks);
     if (dev->handle) dev->ops->close(dev->handle);
     *dev = (device){0};
+}
+
+const char *device_numerics(const device *dev) {
+    return dev->ops->numerics ? dev->ops->numerics(dev->handle) : dev->info.numerics;
 }

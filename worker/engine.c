@@ -2,10 +2,8 @@
 
 #include "common/log.h"
 #include "common/util.h"
-#include "kernels/check/check.h"
 #include "worker/card.h"
-#include "worker/host_memory.h"
-#include "worker/runner.h"
+#include "worker/loading.h"
 #include "worker/submission.h"
 
 _Static_assert((int)SCHED_NO_TOKEN == (int)OP_NONE && (int)SCHED_MAX_DRAFTS == (int)OP_MAX_DRAFTS,
@@ -13,10 +11,8 @@ _Static_assert((int)SCHED_NO_TOKEN == (int)OP_NONE && (int)SCHED_MAX_DRAFTS == (
 
 struct engine {
     bool on_host;
-    budget budget;
-    weights weights;
+    loaded_model model;
     card card;
-    runner *runner;
     sched *sched;
     speculation *speculation; /* NULL if it is off. */
     LIST_HEAD(, submission) submissions;
@@ -35,32 +31,11 @@ struct engine {
 
 /* ---- Start-up ---- */
 
-static bool plan_memory(budget *b, const worker_config *config, const model_config *model, checkpoint *files, bool mtp,
-                        const device *dev, errmsg *err) {
-    uint64_t weight_bytes, available = dev->info.memory_bytes;
-    if ((dev->info.host_memory || dev->info.unified) && !host_memory_available("", &available, err)) return false;
-    if ((dev->info.host_memory || dev->info.unified) && config->host_memory_limit)
-        available = MIN(available, config->host_memory_limit);
-    return weights_measure(dev, model, files, mtp, &weight_bytes, err) &&
-           budget_plan(b, config, model, dev, mtp, weight_bytes, available, err);
-}
-
-/* The test suite runs the CPU's kernels themselves, but may never have met this card, driver and library. */
-static bool check_device(const worker_config *config, const device *dev, const op_shape *shape, unsigned layouts,
-                         errmsg *err) {
-    if (dev->info.host_memory || config->skip_self_check) return true;
-    uint64_t start_ns = clock_ns();
-    if (!op_check(dev->ops, &dev->options, shape, &(op_check_config){.layouts = layouts}, err))
-        return err_prefix(err, "the GPU failed its self-check");
-    log_info("the GPU passed its self-check in %.1f s", (double)(clock_ns() - start_ns) / SECOND_NS);
-    return true;
-}
-
 static void start_scheduling(engine *e, const worker_config *config) {
-    const sched_config *limits = &e->budget.sched;
+    const sched_config *limits = &e->model.budget.sched;
     e->sched = sched_new(limits);
     if (config->speculation != SPECULATION_OFF)
-        e->speculation = speculation_new(&(speculation_config){e->budget.fixed_depth, (int)limits->max_chain,
+        e->speculation = speculation_new(&(speculation_config){e->model.budget.fixed_depth, (int)limits->max_chain,
                                                                (int)limits->max_draft_rows, config->only_drafter});
     e->drafts = mem_zalloc(limits->max_seqs, sizeof *e->drafts);
     e->outputs = mem_zalloc(limits->max_seqs, sizeof *e->outputs);
@@ -69,34 +44,21 @@ static void start_scheduling(engine *e, const worker_config *config) {
     e->step.load = &e->load;
 }
 
-static bool load(engine *e, const worker_config *config, const model_config *model, checkpoint *files,
-                 const device *dev, errmsg *err) {
-    budget *b = &e->budget;
-    bool mtp = config->speculation != SPECULATION_OFF && weights_have_mtp(files);
-    if (!plan_memory(b, config, model, files, mtp, dev, err) ||
-        !check_device(config, dev, &b->shape, files->layouts, err))
-        return false;
-    if (!dev->ops->prepare(dev->handle, &b->shape, err) || !weights_load(&e->weights, dev, model, files, mtp, err))
-        return false;
-    if (!(e->runner = runner_new(dev, &e->weights, b, err))) return false;
-    e->on_host = dev->info.host_memory;
-    card_fill(&e->card, config, model, b, dev, &e->weights);
-    start_scheduling(e, config);
-    if (e->speculation)
-        log_info("drafting from %s", mtp ? "the MTP head and the context" : "the context; there is no MTP head");
-    return true;
-}
-
 engine *engine_new(const worker_config *config, const device *dev, errmsg *err) {
     engine *e = mem_zalloc(1, sizeof *e);
-    model_config model;
-    checkpoint files = {0};
-    bool ok = model_config_read(&model, config->folder, err) && model_texts_read(&e->card.texts, config->folder, err) &&
-              checkpoint_open(&files, config, &model, err) && load(e, config, &model, &files, dev, err);
-    checkpoint_close(&files);
-    if (ok) return e;
-    engine_free(e);
-    return NULL;
+    loaded_model *m = &e->model;
+    if (!model_config_read(&m->config, config->folder, err) || !model_texts_read(&e->card.texts, config->folder, err) ||
+        !model_load(m, config, dev, err)) {
+        engine_free(e);
+        return NULL;
+    }
+    e->on_host = dev->info.host_memory;
+    card_fill(&e->card, config, &m->config, &m->budget, dev, &m->weights);
+    start_scheduling(e, config);
+    if (e->speculation)
+        log_info("drafting from %s",
+                 m->weights.has_mtp ? "the MTP head and the context" : "the context; there is no MTP head");
+    return e;
 }
 
 static void forget_outputs(engine *e) {
@@ -110,7 +72,7 @@ void engine_free(engine *e) {
     sched_free(e->sched);
     speculation_free(e->speculation);
     free(e->drafts);
-    runner_free(e->runner);
+    runner_free(e->model.runner);
     model_texts_free(&e->card.texts);
     free(e->step.outputs);
     free(e->outputs);
@@ -247,7 +209,7 @@ bool engine_step(engine *e, Pb__Step **step, errmsg *err) {
     draft_orders orders = plan_drafting(e);
     step_answers answers;
     uint64_t start_ns = clock_ns();
-    if (!runner_step(e->runner, e->plan, &orders, &answers, err)) return false;
+    if (!runner_step(e->model.runner, e->plan, &orders, &answers, err)) return false;
     uint64_t step_ns = clock_ns() - start_ns;
     commit(e, &answers);
     if (e->speculation)
@@ -258,5 +220,5 @@ bool engine_step(engine *e, Pb__Step **step, errmsg *err) {
 }
 
 bool engine_read_logits(engine *e, int index, float *logits, errmsg *err) {
-    return runner_read_logits(e->runner, index, logits, err);
+    return runner_read_logits(e->model.runner, index, logits, err);
 }

@@ -1,13 +1,23 @@
 #include "worker/forward.h"
 
-/* A layer is x += mixer(norm(x)); x += mlp(norm(x)). Each sum is fused into the norm that follows it, so a layer takes
- * the last one's pending delta, and leaves its own in a->delta. Its first half is all that later tokens depend on. */
-static void mix(const device *dev, const layer_weights *layer, const activations *a, const op_act *pending,
-                const op_batch *batch) {
+/* A layer is x += mixer(norm(x)); x += mlp(norm(x)). Each sum is fused into the norm that follows it, so a mixer or an
+ * MLP leaves a delta pending. With ranks each has a share of that delta, and the same step adds those up. */
+static void leave_delta(const device *dev, const activations *a, const op_act *x, const op_matrix *w, int n_rows) {
+    dev->ops->matmul(dev->handle, dev->ranks ? dev->ops->partial(dev->handle) : a->delta, x, w, n_rows);
+}
+
+static void add_delta(const device *dev, const activations *a, const float *norm, int n_rows) {
+    if (dev->ranks)
+        dev->ops->sum_norm(dev->handle, a->normed, a->residual, norm, n_rows);
+    else
+        dev->ops->add_norm(dev->handle, a->normed, a->residual, a->delta, norm, n_rows);
+}
+
+/* The first half of a layer, from a->normed. It is all that later tokens depend on. */
+static void mix(const device *dev, const layer_weights *layer, const activations *a, const op_batch *batch) {
     const op_backend *ops = dev->ops;
     op_device *d = dev->handle;
 
-    ops->add_norm(d, a->normed, a->residual, pending, layer->mixer_norm, batch->n_rows);
     ops->matmul(d, a->projected, a->normed, layer->mixer_in, batch->n_rows);
     if (layer->kind == LAYER_GDN) {
         op_gdn_layer gdn = layer->gdn;
@@ -18,14 +28,14 @@ static void mix(const device *dev, const layer_weights *layer, const activations
     }
 }
 
-static void finish_layer(const device *dev, const layer_weights *layer, const activations *a, int n_rows) {
-    const op_backend *ops = dev->ops;
-    op_device *d = dev->handle;
-
-    ops->matmul(d, a->delta, a->mixed, layer->mixer_out, n_rows);
-    ops->add_norm(d, a->normed, a->residual, a->delta, layer->mlp_norm, n_rows);
-    ops->matmul(d, a->projected, a->normed, layer->gate_up, n_rows);
-    ops->matmul(d, a->delta, a->projected, layer->down, n_rows);
+/* Ends with the norm that comes after the layer. */
+static void finish_layer(const device *dev, const layer_weights *layer, const activations *a, const float *next_norm,
+                         int n_rows) {
+    leave_delta(dev, a, a->mixed, layer->mixer_out, n_rows);
+    add_delta(dev, a, layer->mlp_norm, n_rows);
+    dev->ops->matmul(dev->handle, a->projected, a->normed, layer->gate_up, n_rows);
+    leave_delta(dev, a, a->projected, layer->down, n_rows);
+    add_delta(dev, a, next_norm, n_rows);
 }
 
 /* The chain's one row for each sequence, as a batch over the same pages. */
@@ -42,13 +52,15 @@ static op_batch chain_batch(const op_batch *batch, const op_chain *chain) {
     return rows;
 }
 
-/* a->delta = fc [norm(embedding of the next token) ; norm(hidden)], over an empty residual. */
+/* The residual becomes fc [norm(embedding of the next token) ; norm(hidden)], and is normed for the head's layer. Every
+ * rank has the whole of fc. */
 static void mtp_stem(const device *dev, const weights *w, const activations *a, const uint32_t *next_tokens,
                      const op_act *hidden, int n_rows) {
     const mtp_weights *m = &w->mtp;
     dev->ops->draft_stem(dev->handle, a->projected, a->residual, w->embedding, next_tokens, m->token_norm, hidden,
                          m->hidden_norm, n_rows);
     dev->ops->matmul(dev->handle, a->delta, a->projected, m->stem, n_rows);
+    dev->ops->add_norm(dev->handle, a->normed, a->residual, a->delta, m->layer.mixer_norm, n_rows);
 }
 
 /* The head has one layer, so a row's KV needs neither its query nor its MLP. a->normed is the model's output. */
@@ -60,7 +72,6 @@ static void mtp_store(const device *dev, const weights *w, const activations *a,
 
     if (batch->n_samples) ops->gather(d, a->sampled, a->normed, &rows); /* For the first draft. */
     mtp_stem(dev, w, a, chain->next_tokens, a->normed, batch->n_rows);
-    ops->add_norm(d, a->normed, a->residual, a->delta, w->mtp.layer.mixer_norm, batch->n_rows);
     ops->matmul(d, a->projected, a->normed, w->mtp.kv, batch->n_rows);
     ops->store_kv(d, a->projected, &w->mtp.layer.attention, batch);
 }
@@ -70,12 +81,13 @@ void forward(const device *dev, const weights *w, const activations *a, const op
     op_device *d = dev->handle;
 
     ops->embed(d, a->residual, w->embedding, batch);
+    ops->add_norm(d, a->normed, a->residual, NULL, w->layers[0].mixer_norm, batch->n_rows);
     for (int i = 0; i < w->n_layers; i++) {
-        mix(dev, &w->layers[i], a, i ? a->delta : NULL, batch);
-        if (i == w->n_layers - 1 && !batch->n_samples && !w->has_mtp) return; /* Nothing would read the rest. */
-        finish_layer(dev, &w->layers[i], a, batch->n_rows);
+        bool last = i == w->n_layers - 1;
+        mix(dev, &w->layers[i], a, batch);
+        if (last && !batch->n_samples && !w->has_mtp) return; /* Nothing would read the rest. */
+        finish_layer(dev, &w->layers[i], a, last ? w->final_norm : w->layers[i + 1].mixer_norm, batch->n_rows);
     }
-    ops->add_norm(d, a->normed, a->residual, a->delta, w->final_norm, batch->n_rows);
     if (batch->n_samples) {
         ops->gather(d, a->sampled, a->normed, batch);
         ops->matmul(d, a->logits, a->sampled, w->head, batch->n_samples);
@@ -93,9 +105,8 @@ void forward_draft(const device *dev, const weights *w, const activations *a, co
     op_batch rows = chain_batch(batch, chain);
 
     mtp_stem(dev, w, a, rows.tokens, pass ? a->normed : a->sampled, rows.n_rows);
-    mix(dev, &w->mtp.layer, a, a->delta, &rows);
-    finish_layer(dev, &w->mtp.layer, a, rows.n_rows);
-    ops->add_norm(d, a->normed, a->residual, a->delta, w->mtp.final_norm, rows.n_rows);
+    mix(dev, &w->mtp.layer, a, &rows);
+    finish_layer(dev, &w->mtp.layer, a, w->mtp.final_norm, rows.n_rows);
     ops->matmul(d, a->logits, a->normed, w->mtp.head, rows.n_rows);
     ops->sample(d, a->logits, &rows);
     ops->draft_next(d, batch, chain);

@@ -11,7 +11,7 @@ typedef struct {
     op_act *mixed;     /* [the widest of a mixer's outputs] */
     op_act *delta;     /* [hidden]: what a mixer or an MLP adds to the residual. */
     op_act *sampled;   /* [samples, hidden] */
-    float *logits;     /* [samples, aligned vocabulary] */
+    float *logits;     /* [samples, this rank's tokens, aligned] */
     char *logs;        /* Each Gated DeltaNet layer's log of drafts, */
     size_t log_bytes;  /* of this size. */
 } activations;

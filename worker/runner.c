@@ -8,7 +8,7 @@
 
 /* The padded counts of a round, which are all that its launches depend on. */
 typedef struct {
-    int n_seqs, n_rows, n_samples, max_seq_rows, n_replay_rows;
+    int n_seqs, n_rows, n_samples, max_seq_rows, n_replay_rows, max_top_k;
     int depth;
 } round_shape;
 
@@ -40,6 +40,7 @@ static void set_shape(runner *r, round_shape s) {
     step_arrays a = buffers_arrays(&r->buffers.device, b);
     b->max_seq_rows = s.max_seq_rows;
     b->n_replay_rows = s.n_replay_rows;
+    b->max_top_k = s.max_top_k;
     b->tokens = a.tokens;
     b->row_seq = a.row_seq;
     b->seqs = a.seqs;
@@ -71,16 +72,6 @@ static void queue_round(void *context) {
     queue_read_back(r);
 }
 
-/* Drafts one pass at a time, for as long as the caller finds it worth while. */
-static bool draft_watched(runner *r, const draft_orders *orders, errmsg *err) {
-    do {
-        forward_draft(r->dev, r->w, &r->buffers.acts, &r->batch, &r->chain, r->depth++);
-        queue_read_back(r);
-        if (!r->dev->ops->wait(r->dev->handle, err)) return false;
-    } while (r->depth < orders->depth && orders->go_on(orders->context, r->host.outcomes));
-    return true;
-}
-
 /* ---- Graphs, for rounds in which every sequence decodes ---- */
 
 /* `level` is the drafts for each sequence that a graph has rows for, and the head's depth in it. Rows are nearly free
@@ -90,7 +81,7 @@ static bool capture(runner *r, int n_seqs, int level, errmsg *err) {
     int most_drafts = MIN(limits->max_draft_rows, OP_MAX_DRAFTS * n_seqs);
     int n_drafts = level ? MIN(most_drafts, MAX(level * n_seqs, OP_MAX_DRAFTS)) : 0;
     int n_rows = MIN(limits->max_rows, n_seqs + n_drafts), depth = r->w->has_mtp ? level : 0;
-    round_shape shape = {n_seqs, n_rows, n_rows, level ? 1 + OP_MAX_DRAFTS : 1, most_drafts, depth};
+    round_shape shape = {n_seqs, n_rows, n_rows, level ? 1 + OP_MAX_DRAFTS : 1, most_drafts, OP_USUAL_TOP_K, depth};
     set_shape(r, shape);
     int id = r->dev->ops->capture(r->dev->handle, queue_round, r, err);
     vec_push(&r->graphs, (graph){shape, id});
@@ -117,10 +108,95 @@ static const graph *find_graph(const runner *r, const sched_batch *plan, round_s
     for (const graph *g = r->graphs.at; g && g < r->graphs.at + r->graphs.n; g++) {
         const round_shape *s = &g->shape;
         if (s->n_seqs >= need.n_seqs && s->n_rows >= need.n_rows && s->max_seq_rows >= need.max_seq_rows &&
-            s->depth >= need.depth)
+            s->max_top_k >= need.max_top_k && s->depth >= need.depth)
             return g;
     }
     return NULL;
+}
+
+/* ---- Orders: all that the device is asked to do. Rank 0 gives them, and every rank carries them out. ---- */
+
+typedef struct {
+    enum { COPY_PAGE, SET_SEEN, RUN_ROUND, DRAFT_AGAIN, READ_LOGITS } kind;
+    size_t to, from;   /* Pages, a slot or a row. */
+    round_shape shape; /* The rest is for RUN_ROUND. */
+    int graph;         /* Its place in the list, or OP_NONE. */
+    step_bytes n_bytes;
+} order;
+
+enum { N_ATTACHMENTS = 3 };
+
+/* The host memory that an order reads. */
+static void find_attachments(const runner *r, const order *o, struct iovec pieces[N_ATTACHMENTS]) {
+    const step_memory *host = &r->buffers.host;
+    pieces[0] = o->kind == SET_SEEN ? (struct iovec){host->seen, r->budget->shape.n_vocab * sizeof *host->seen}
+                                    : (struct iovec){host->plan, o->n_bytes.plan};
+    pieces[1] = (struct iovec){host->biases, o->n_bytes.biases};
+    pieces[2] = (struct iovec){host->masks, o->n_bytes.masks};
+}
+
+static void run_round(runner *r, const order *o) {
+    const op_backend *ops = r->dev->ops;
+    const step_memory *from = &r->buffers.host, *to = &r->buffers.device;
+    set_shape(r, o->shape);
+    ops->upload(r->dev->handle, to->plan, from->plan, o->n_bytes.plan);
+    if (o->n_bytes.biases) ops->upload(r->dev->handle, to->biases, from->biases, o->n_bytes.biases);
+    if (o->n_bytes.masks) ops->upload(r->dev->handle, to->masks, from->masks, o->n_bytes.masks);
+    if (o->graph == OP_NONE)
+        queue_round(r);
+    else
+        ops->replay(r->dev->handle, r->graphs.at[o->graph].id);
+}
+
+/* Puts this rank's logits at the start of `logits`, and a follower's go on to rank 0. */
+static bool read_own_logits(const runner *r, size_t row, float *logits, errmsg *err) {
+    int n_own = op_own_tokens(&r->budget->shape);
+    const float *from = r->buffers.acts.logits + row * op_aligned(n_own);
+    r->dev->ops->download(r->dev->handle, logits, from, n_own * sizeof *logits);
+    if (!r->dev->ops->wait(r->dev->handle, err)) return false;
+    if (ranks_own(r->dev->ranks)) ranks_send_to_leader(r->dev->ranks, logits, n_own * sizeof *logits);
+    return true;
+}
+
+static bool carry_out(runner *r, const order *o, float *logits, errmsg *err) {
+    const op_backend *ops = r->dev->ops;
+    op_device *d = r->dev->handle;
+    size_t page = r->budget->shape.page_bytes, n_vocab = r->budget->shape.n_vocab;
+    switch (o->kind) {
+    case COPY_PAGE: ops->copy(d, r->pool + o->to * page, r->pool + o->from * page, page); return true;
+    case READ_LOGITS: return read_own_logits(r, o->from, logits, err);
+    case SET_SEEN:
+        ops->upload(d, r->buffers.device.seen + o->to * n_vocab, r->buffers.host.seen, n_vocab * sizeof(uint16_t));
+        break;
+    case RUN_ROUND: run_round(r, o); break;
+    case DRAFT_AGAIN:
+        forward_draft(r->dev, r->w, &r->buffers.acts, &r->batch, &r->chain, r->depth++);
+        queue_read_back(r);
+    }
+    return ops->wait(d, err);
+}
+
+static void announce(const runner *r, order *o) {
+    struct iovec pieces[1 + N_ATTACHMENTS] = {{o, sizeof *o}};
+    find_attachments(r, o, pieces + 1);
+    ranks_broadcast(r->dev->ranks, pieces, COUNT_OF(pieces));
+}
+
+static bool give(runner *r, order o, errmsg *err) {
+    announce(r, &o);
+    return carry_out(r, &o, NULL, err);
+}
+
+void runner_follow(runner *r, errmsg *err) {
+    float *logits = mem_zalloc(op_own_tokens(&r->budget->shape), sizeof *logits);
+    order o;
+    do {
+        struct iovec pieces[N_ATTACHMENTS];
+        ranks_broadcast(r->dev->ranks, &(struct iovec){&o, sizeof o}, 1);
+        find_attachments(r, &o, pieces);
+        ranks_broadcast(r->dev->ranks, pieces, N_ATTACHMENTS);
+    } while (carry_out(r, &o, logits, err));
+    free(logits);
 }
 
 /* ---- The runner ---- */
@@ -142,54 +218,58 @@ void runner_free(runner *r) {
 
 /* Readies the device for a request's first step since it was admitted. */
 static bool set_up(runner *r, const sched_item *item, errmsg *err) {
-    const op_backend *ops = r->dev->ops;
-    size_t page = r->budget->shape.page_bytes, n_vocab = r->budget->shape.n_vocab;
-    if (item->copies) ops->copy(r->dev->handle, r->pool + item->copy_to * page, r->pool + item->copy_from * page, page);
-
+    if (item->copies && !give(r, (order){.kind = COPY_PAGE, .to = item->copy_to, .from = item->copy_from}, err))
+        return false;
     const submission *s = submission_of(item->request);
     if (!submission_has_penalties(s)) return true;
-    uint16_t *seen = memset(r->buffers.host.seen, 0, n_vocab * sizeof *seen);
-    submission_count_tokens(s, seen);
-    ops->upload(r->dev->handle, r->buffers.device.seen + s->request.slot * n_vocab, seen, n_vocab * sizeof *seen);
-    return ops->wait(r->dev->handle, err);
+    submission_count_tokens(s, memset(r->buffers.host.seen, 0, r->budget->shape.n_vocab * sizeof(uint16_t)));
+    return give(r, (order){.kind = SET_SEEN, .to = s->request.slot}, err);
 }
 
-static round_shape shape_of(const sched_batch *plan, int depth) {
-    round_shape s = {.n_seqs = (int)plan->n_items, .n_rows = (int)plan->n_rows, .depth = depth};
+static round_shape shape_of(const runner *r, const sched_batch *plan, int depth) {
+    round_shape s = {
+        .n_seqs = (int)plan->n_items, .n_rows = (int)plan->n_rows, .max_top_k = OP_USUAL_TOP_K, .depth = depth};
     for (const sched_item *item = plan->items; item < plan->items + plan->n_items; item++) {
         s.n_samples += (int)(item->n_scored + item->samples + item->n_drafts);
         s.max_seq_rows = MAX(s.max_seq_rows, (int)item->n_rows);
         s.n_replay_rows += (int)item->n_replay;
+        const op_sample *sample = &submission_of(item->request)->sample;
+        if (r->dev->ranks && sample->temperature != 0) s.max_top_k = MAX(s.max_top_k, sample->top_k);
     }
     return s;
 }
 
+/* Drafts one pass at a time, for as long as the caller finds it worth while. */
+static bool draft_watched(runner *r, const draft_orders *orders, errmsg *err) {
+    do {
+        if (!give(r, (order){.kind = DRAFT_AGAIN}, err)) return false;
+    } while (r->depth < orders->depth && orders->go_on(orders->context, r->host.outcomes));
+    return true;
+}
+
 bool runner_step(runner *r, const sched_batch *plan, const draft_orders *orders, step_answers *answers, errmsg *err) {
-    const op_backend *ops = r->dev->ops;
     for (const sched_item *item = plan->items; item < plan->items + plan->n_items; item++)
         if (item->fresh && !set_up(r, item, err)) return false;
 
     bool watched = orders->go_on && orders->depth;
-    round_shape need = shape_of(plan, watched ? 0 : orders->depth);
+    round_shape need = shape_of(r, plan, watched ? 0 : orders->depth);
     const graph *g = find_graph(r, plan, need);
-    set_shape(r, g ? g->shape : need);
-    const step_memory *from = &r->buffers.host, *to = &r->buffers.device;
-    step_bytes n_bytes = step_write(from, &r->batch, plan, r->budget->shape.n_vocab);
-    ops->upload(r->dev->handle, to->plan, from->plan, n_bytes.plan);
-    if (n_bytes.biases) ops->upload(r->dev->handle, to->biases, from->biases, n_bytes.biases);
-    if (n_bytes.masks) ops->upload(r->dev->handle, to->masks, from->masks, n_bytes.masks);
-    if (g)
-        ops->replay(r->dev->handle, g->id);
-    else
-        queue_round(r);
-    if (!ops->wait(r->dev->handle, err) || (watched && !draft_watched(r, orders, err))) return false;
+    order round = {.kind = RUN_ROUND, .shape = g ? g->shape : need, .graph = g ? (int)(g - r->graphs.at) : OP_NONE};
+    set_shape(r, round.shape);
+    round.n_bytes = step_write(&r->buffers.host, &r->batch, plan, r->budget->shape.n_vocab);
+    if (!give(r, round, err) || (watched && !draft_watched(r, orders, err))) return false;
     *answers = (step_answers){r->host.results, r->host.outcomes, r->depth};
     return true;
 }
 
 bool runner_read_logits(runner *r, int row, float *logits, errmsg *err) {
-    int n_vocab = r->budget->shape.n_vocab;
-    const float *from = r->buffers.acts.logits + (size_t)row * op_aligned(n_vocab);
-    r->dev->ops->download(r->dev->handle, logits, from, n_vocab * sizeof *logits);
-    return r->dev->ops->wait(r->dev->handle, err);
+    const op_shape *shape = &r->budget->shape;
+    order o = {.kind = READ_LOGITS, .from = row};
+    announce(r, &o);
+    if (!carry_out(r, &o, logits, err)) return false;
+    for (int rank = 1; rank < shape->n_ranks; rank++) {
+        int first = op_first_token(shape, rank), end = op_first_token(shape, rank + 1);
+        ranks_receive_from(r->dev->ranks, rank, logits + first, (end - first) * sizeof *logits);
+    }
+    return true;
 }

@@ -1,5 +1,5 @@
 /* Runs the scheduler's plans on a device: uploads a plan, queues the round or replays its graph, and reads the answers
- * back. A round verifies, accepts and drafts. */
+ * back. A round verifies, accepts and drafts. With ranks, all that rank 0's runner does is done by the others' too. */
 #pragma once
 
 #include "worker/budget.h"
@@ -23,6 +23,9 @@ typedef struct {
 /* Takes the pool and the buffers. The device, the weights and the budget outlive it. */
 runner *runner_new(const device *dev, const weights *w, const budget *b, errmsg *err);
 void runner_free(runner *r); /* Accepts NULL. */
+
+/* On any rank but 0: does what rank 0 does, until the device is lost. */
+void runner_follow(runner *r, errmsg *err);
 
 /* Each item's request is a submission. Returns false if the device is lost. */
 bool runner_step(runner *r, const sched_batch *plan, const draft_orders *orders, step_answers *answers, errmsg *err);

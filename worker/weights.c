@@ -13,7 +13,8 @@ enum { PROGRESS_SECONDS = 5 };
 
 typedef struct {
     const device *dev;
-    const model_config *config;
+    const model_config *config; /* The shard's, if the checkpoint is divided; */
+    weight_source *source;      /* so is this. */
     checkpoint *files;
     bool loading, mtp;
     weights *w;
@@ -32,7 +33,7 @@ typedef struct {
 } matrix_rows;
 
 static void release(loader *l, weight_role role) {
-    weight_source *source = l->files->source;
+    weight_source *source = l->source;
     source->release(source, (weight_id){role, l->layer}, l->loading && !l->drafting ? &l->w->digest : NULL);
 }
 
@@ -72,7 +73,7 @@ static void report_progress(loader *l) {
 
 /* Stacks the rows, which end at an entry with none. */
 static const op_matrix *matrix(loader *l, op_matrix_kind kind, int k, const matrix_rows *rows) {
-    weight_source *source = l->files->source;
+    weight_source *source = l->source;
     op_matrix_desc desc = {.kind = kind, .k = k};
     op_part found[COUNT_OF(desc.parts)];
     for (int i = 0; rows[i].n_rows && !l->failed; i++) {
@@ -109,7 +110,7 @@ static const float *upload(loader *l, const float *values, int n) {
 /* A small tensor [n_rows, n_columns], transposed. */
 static const float *table(loader *l, weight_role role, int n_rows, int n_columns) {
     if (l->failed) return NULL;
-    weight_source *source = l->files->source;
+    weight_source *source = l->source;
     int n = n_rows * n_columns;
     float *values = mem_zalloc(n, 2 * sizeof *values), *transposed = values + n;
     l->failed = !source->values(source, (weight_id){role, l->layer}, n_rows, n_columns, values, l->err);
@@ -200,7 +201,7 @@ static void load_mtp(loader *l) {
     l->w->has_mtp = true;
 }
 
-static bool walk(loader *l) {
+static bool walk_model(loader *l) {
     const model_config *c = l->config;
     l->w->head = l->w->embedding = MATRIX(l, OP_MATRIX_VOCAB, c->hidden, {ROLE_EMBEDDING, c->n_vocab});
     l->w->final_norm = vector(l, ROLE_FINAL_NORM, c->hidden);
@@ -208,7 +209,18 @@ static bool walk(loader *l) {
     if (!c->tied_embeddings) l->w->head = MATRIX(l, OP_MATRIX_VOCAB, c->hidden, {ROLE_HEAD, c->n_vocab});
     if (l->mtp) load_mtp(l);
     l->w->digest.low += l->files->quantization;
-    return !l->failed && l->files->source->check_all_used(l->files->source, l->err);
+    return !l->failed && l->source->check_all_used(l->source, l->err);
+}
+
+static bool walk(loader *l) {
+    const shard *own = &l->files->shard;
+    l->source = l->files->source;
+    if (!own->n_ranks) return walk_model(l);
+    l->config = &own->own;
+    l->source = shard_source_open(own, l->source, !l->loading);
+    bool ok = walk_model(l);
+    l->source->close(l->source);
+    return ok;
 }
 
 bool checkpoint_open(checkpoint *files, const worker_config *options, const model_config *config, errmsg *err) {
@@ -218,6 +230,19 @@ bool checkpoint_open(checkpoint *files, const worker_config *options, const mode
     files->source = options->load_format == LOAD_DUMMY ? dummy_source_open(config, options->dummy_format)
                                                        : source_open(options->folder, config, err);
     return files->source;
+}
+
+bool checkpoint_divide(checkpoint *files, const model_config *config, const ranks *r, errmsg *err) {
+    if (!r) return true;
+    op_shape cut = {.n_vocab = config->n_vocab, .rank = ranks_own(r), .n_ranks = ranks_count(r)};
+    const char *limit;
+    int most = shard_most_ranks(config, &limit), n_runs = DIV_UP(config->n_vocab, OP_VOCAB_RUN);
+    if (n_runs < most) most = n_runs, limit = "vocabulary";
+    if (cut.n_ranks > most)
+        return err_set(err, "--tensor-parallel-size %d is too many for this model's %s; it takes %s%d", cut.n_ranks,
+                       limit, most > 1 ? "1 to " : "only ", most);
+    shard_range tokens = {op_first_token(&cut, cut.rank), op_own_tokens(&cut)};
+    return shard_plan(&files->shard, config, files->source, cut.rank, cut.n_ranks, tokens, err);
 }
 
 void checkpoint_close(checkpoint *files) {

@@ -1,7 +1,7 @@
 /* A checkpoint's tensors, arranged for the forward pass and placed on a device, which owns them. */
 #pragma once
 
-#include "model/checkpoint/source.h"
+#include "model/checkpoint/shard.h"
 #include "worker/config.h"
 #include "worker/device.h"
 
@@ -38,12 +38,15 @@ typedef struct {
 typedef struct {
     weight_source *source;
     int quantization;
+    shard shard; /* Zeroed unless it is divided. */
     /* Set by weights_measure. */
     unsigned layouts; /* Bit 1 << kind for each quantised layout that the device will hold. */
     uint64_t n_bytes;
 } checkpoint;
 
 bool checkpoint_open(checkpoint *files, const worker_config *options, const model_config *config, errmsg *err);
+/* From now on only this rank's shard is measured and loaded. Refuses a number of ranks that the model cannot take. */
+bool checkpoint_divide(checkpoint *files, const model_config *config, const ranks *r, errmsg *err);
 void checkpoint_close(checkpoint *files); /* Accepts a zeroed one. */
 
 /* Goes by the tensors: a checkpoint may declare a head that it lacks. */

@@ -6,6 +6,7 @@
 #include "common/log.h"
 #include "common/util.h"
 #include "proto/dialer.h"
+#include "worker/ranks_open.h"
 #include "worker/switchboard.h"
 
 #include <inttypes.h>
@@ -100,7 +101,7 @@ static int serve(worker *w, errmsg *err) {
 static bool load(worker *w, errmsg *err) {
     const worker_config *config = w->config;
     uint64_t start_ns = clock_ns();
-    if (!device_open(&w->dev, config->device, config->first_gpu, config->n_threads, err)) return false;
+    if (!ranks_open(&w->dev, config, err)) return false;
     log_info("loading %s on %s", config->model, w->dev.info.name);
     if (!(w->engine = engine_new(config, &w->dev, err))) return false;
     const Pb__Card *card = engine_card(w->engine);

@@ -3,6 +3,7 @@
 #include "common/log.h"
 #include "common/util.h"
 #include "tests/cuda/emulator/counts.h"
+#include "worker/ranks_open.h"
 
 #include <string.h>
 
@@ -47,12 +48,10 @@ static void start(rig *r, worker_config config, unsigned allowed_layouts) {
     errmsg err;
     r->config = config;
 #if EMULATED
-    require(device_open_backend(&r->dev, op_backend_cuda(), config.n_threads, &err), &err);
-#else
-    require(on_reference ? device_open_backend(&r->dev, op_backend_reference(), 0, &err)
-                         : device_open(&r->dev, config.device, 0, config.n_threads, &err),
-            &err);
+    r->config.backend = op_backend_cuda();
 #endif
+    if (on_reference) r->config.backend = op_backend_reference();
+    require(ranks_open(&r->dev, &r->config, &err), &err);
     r->dev.info.layouts &= allowed_layouts;
     require((r->engine = engine_new(&r->config, &r->dev, &err)), &err);
 }

@@ -1,0 +1,28 @@
+/* Some rows and columns of a part, as a part. */
+#pragma once
+
+#include "common/buf.h"
+#include "common/layout.h"
+
+/* Runs of rows or columns, taken in order. */
+typedef struct {
+    int first, n;
+} slice_run;
+
+typedef struct {
+    VEC(slice_run) runs;
+    int n_taken, n_all;
+} slice_axis;
+
+/* Zeroed to start. */
+typedef struct {
+    slice_axis rows, columns;
+    op_part from;
+    void *copy;
+} slice;
+
+void slice_take(slice_axis *axis, int first, int n);
+/* The result refers to the slice, and to `from`'s data. Quantised weights are cut as they are unpacked, and plain ones
+ * are copied only if they are not one rectangle. A cut inside a block gives F16. With shape_only, nothing is read. */
+op_part slice_part(slice *s, const op_part *from, bool shape_only);
+void slice_free(slice *s); /* Leaves it zeroed. */

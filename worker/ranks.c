@@ -1,0 +1,248 @@
+#include "worker/ranks.h"
+
+#include "common/log.h"
+#include "common/mem.h"
+#include "common/util.h"
+#include "worker/worker.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { BEAT_MS = 250, FROZEN_BEATS = 12, LEADER_FD = 3, MAX_PIECES = 4 };
+
+/* What a follower shows the leader, in memory that they share. */
+typedef struct {
+    atomic_uint n_beats;
+    atomic_bool failed;
+    errmsg failure;
+} sign;
+
+struct ranks {
+    int rank, n_ranks;
+    sign *signs;             /* [OP_MAX_RANKS] */
+    int links[OP_MAX_RANKS]; /* By the rank at the other end. */
+    pid_t pids[OP_MAX_RANKS];
+
+    /* The leader's watch. */
+    pthread_t watcher;
+    bool watching;
+    int stop; /* An eventfd. */
+    atomic_bool started;
+    pthread_mutex_t ending;
+};
+
+int ranks_own(const ranks *r) { return r ? r->rank : 0; }
+int ranks_count(const ranks *r) { return r ? r->n_ranks : 1; }
+pid_t ranks_pid(const ranks *r, int follower) { return r->pids[follower]; }
+
+/* ---- Life and death ---- */
+
+/* The watcher and the main thread may both get here. The lock lets one of them speak. */
+__attribute__((noreturn)) static void end_replica(ranks *r, int follower, bool frozen) {
+    pthread_mutex_lock(&r->ending);
+    const sign *s = &r->signs[follower];
+    int status;
+    if (s->failed)
+        log_error("rank %d: %s", follower, s->failure.text);
+    else if (frozen)
+        log_error("rank %d has been frozen for %d s; ending the replica", follower, FROZEN_BEATS * BEAT_MS / 1000);
+    else if (waitpid(r->pids[follower], &status, 0) > 0 && WIFSIGNALED(status))
+        log_error("rank %d died (%s); ending the replica", follower, strsignal(WTERMSIG(status)));
+    else
+        log_error("rank %d exited; ending the replica", follower);
+    _exit(s->failed && !r->started ? WORKER_DID_NOT_START : WORKER_LOST);
+}
+
+__attribute__((noreturn)) static void link_broke(ranks *r, int peer) {
+    if (r->rank) _exit(EXIT_SUCCESS);
+    end_replica(r, peer, false);
+}
+
+/* It counts its own ticks, not the clock's, so a replica that was suspended as a whole goes on. A follower that could
+ * not start is given as long as a frozen one: the leader most likely fails too, and returns the error to its caller. */
+static void *watch(void *context) {
+    ranks *r = context;
+    struct pollfd ends[OP_MAX_RANKS] = {{r->stop, POLLIN, 0}};
+    unsigned n_beats[OP_MAX_RANKS] = {0}, n_missed[OP_MAX_RANKS] = {0};
+    for (int i = 1; i < r->n_ranks; i++) ends[i].fd = r->links[i];
+    while (poll(ends, r->n_ranks, BEAT_MS) <= 0 || !ends[0].revents) {
+        for (int i = 1; i < r->n_ranks; i++) {
+            if (ends[i].revents && (r->started || !r->signs[i].failed)) end_replica(r, i, false);
+            if (ends[i].revents) ends[i].fd = -1;
+            n_missed[i] = r->signs[i].n_beats == n_beats[i] ? n_missed[i] + 1 : 0;
+            n_beats[i] = r->signs[i].n_beats;
+            if (n_missed[i] >= FROZEN_BEATS) end_replica(r, i, true);
+        }
+    }
+    return NULL;
+}
+
+static void *beat(void *context) {
+    for (sign *own = context; !own->failed; usleep(BEAT_MS * 1000)) own->n_beats++;
+    return NULL;
+}
+
+static pthread_t start_thread(void *(*fn)(void *), void *context) {
+    sigset_t all, old; /* Signals go to the program's own threads. */
+    pthread_t thread;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+    CHECK(!pthread_create(&thread, NULL, fn, context));
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
+    return thread;
+}
+
+/* A signal for the whole process group is the leader's to act on: it may want to drain first. */
+static void become_follower(ranks *r, int rank, int link, pid_t leader) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != leader) _exit(EXIT_SUCCESS);
+    prctl(PR_SET_NAME, "ballast-rank");
+    for (const int *number = (const int[]){SIGTERM, SIGINT, SIGHUP, 0}; *number; number++) signal(*number, SIG_IGN);
+    r->rank = rank;
+    r->links[0] = dup2(link, LEADER_FD);
+    closefrom(LEADER_FD + 1);
+    log_setup("rank", LOG_LEVEL_ERROR);
+    start_thread(beat, &r->signs[rank]);
+}
+
+static bool fork_follower(ranks *r) {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return false;
+    pid_t leader = getpid(), pid = fork();
+    if (!pid) {
+        become_follower(r, r->n_ranks, ends[1], leader);
+        return true;
+    }
+    close(ends[1]);
+    if (pid < 0) {
+        close(ends[0]);
+        return false;
+    }
+    r->links[r->n_ranks] = ends[0];
+    r->pids[r->n_ranks++] = pid;
+    return true;
+}
+
+ranks *ranks_fork(int n_ranks, errmsg *err) {
+    ranks *r = mem_zalloc(1, sizeof *r);
+    *r = (ranks){.n_ranks = 1, .stop = eventfd(0, EFD_CLOEXEC), .ending = PTHREAD_MUTEX_INITIALIZER};
+    r->signs = mmap(NULL, OP_MAX_RANKS * sizeof *r->signs, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    bool ok = r->stop >= 0 && r->signs != MAP_FAILED;
+    while (ok && !r->rank && r->n_ranks < n_ranks) ok = fork_follower(r);
+    if (!ok) {
+        err_set(err, "cannot start rank %d: %s", r->n_ranks, strerror(errno));
+        ranks_free(r);
+        return NULL;
+    }
+    r->n_ranks = n_ranks;
+    r->watching = !r->rank;
+    if (r->watching) r->watcher = start_thread(watch, r);
+    return r;
+}
+
+void ranks_free(ranks *r) {
+    if (!r) return;
+    if (r->watching && !eventfd_write(r->stop, 1)) pthread_join(r->watcher, NULL);
+    for (int i = 1; i < r->n_ranks; i++) kill(r->pids[i], SIGKILL);
+    for (int i = 1; i < r->n_ranks; i++) {
+        while (waitpid(r->pids[i], NULL, 0) < 0 && errno == EINTR) continue;
+        close(r->links[i]);
+    }
+    if (r->signs != MAP_FAILED) munmap(r->signs, OP_MAX_RANKS * sizeof *r->signs);
+    if (r->stop >= 0) close(r->stop);
+    free(r);
+}
+
+void ranks_started(ranks *r) {
+    if (r) r->started = true;
+}
+
+void ranks_fail(ranks *r, const errmsg *err) {
+    r->signs[r->rank].failure = *err;
+    r->signs[r->rank].failed = true;
+    _exit(EXIT_FAILURE);
+}
+
+/* ---- Messages ---- */
+
+/* Sends or receives all of the pieces. False if the other end has gone. */
+static bool transfer(int link, bool sending, const struct iovec *pieces, int n_pieces) {
+    struct iovec rest[MAX_PIECES];
+    CHECK(n_pieces <= MAX_PIECES);
+    struct msghdr message = {.msg_iov = memcpy(rest, pieces, n_pieces * sizeof *pieces), .msg_iovlen = n_pieces};
+    for (size_t n_done = 0;;) {
+        for (; message.msg_iovlen && n_done >= message.msg_iov->iov_len; message.msg_iovlen--)
+            n_done -= message.msg_iov++->iov_len;
+        if (!message.msg_iovlen) return true;
+        *message.msg_iov =
+            (struct iovec){(char *)message.msg_iov->iov_base + n_done, message.msg_iov->iov_len - n_done};
+        ssize_t n = sending ? sendmsg(link, &message, MSG_NOSIGNAL) : recvmsg(link, &message, 0);
+        if (!n || (n < 0 && errno != EINTR)) return false;
+        n_done = (size_t)MAX(n, 0);
+    }
+}
+
+void ranks_broadcast(ranks *r, const struct iovec *pieces, int n_pieces) {
+    if (!r) return;
+    if (r->rank && !transfer(r->links[0], false, pieces, n_pieces)) link_broke(r, 0);
+    for (int i = 1; !r->rank && i < r->n_ranks; i++)
+        if (!transfer(r->links[i], true, pieces, n_pieces)) link_broke(r, i);
+}
+
+void ranks_send_to_leader(ranks *r, const void *data, size_t n_bytes) {
+    if (!transfer(r->links[0], true, &(struct iovec){(void *)data, n_bytes}, 1)) link_broke(r, 0);
+}
+
+void ranks_receive_from(ranks *r, int follower, void *data, size_t n_bytes) {
+    if (!transfer(r->links[follower], false, &(struct iovec){data, n_bytes}, 1)) link_broke(r, follower);
+}
+
+bool ranks_agree(ranks *r, ranks_rule rule, uint64_t *value, errmsg *err) {
+    if (ranks_own(r)) ranks_send_to_leader(r, value, sizeof *value);
+    for (int i = 1; !ranks_own(r) && i < ranks_count(r); i++) {
+        uint64_t theirs;
+        if (!transfer(r->links[i], false, &(struct iovec){&theirs, sizeof theirs}, 1)) {
+            if (!r->signs[i].failed) link_broke(r, i);
+            return err_set(err, "rank %d: %s", i, r->signs[i].failure.text);
+        }
+        *value = rule == RANKS_SUM ? *value + theirs : rule == RANKS_MOST ? MAX(*value, theirs) : MIN(*value, theirs);
+    }
+    ranks_broadcast(r, &(struct iovec){value, sizeof *value}, 1);
+    return true;
+}
+
+bool ranks_meet(ranks *r, errmsg *err) { return ranks_agree(r, RANKS_SUM, &(uint64_t){0}, err); }
+
+/* The descriptor travels with one byte of its own, after the ticket that announces it. */
+void ranks_share_ticket(ranks *r, op_ticket *ticket) {
+    ranks_broadcast(r, &(struct iovec){ticket, sizeof *ticket}, 1);
+    if (ticket->fd == OP_NONE) return;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof ticket->fd)] = {0};
+    struct msghdr message = {.msg_iov = &(struct iovec){&(char){0}, 1},
+                             .msg_iovlen = 1,
+                             .msg_control = control,
+                             .msg_controllen = sizeof control};
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    if (r->rank) {
+        if (TEMP_FAILURE_RETRY(recvmsg(r->links[0], &message, MSG_CMSG_CLOEXEC)) != 1 || !message.msg_controllen)
+            link_broke(r, 0);
+        memcpy(&ticket->fd, CMSG_DATA(header), sizeof ticket->fd);
+        return;
+    }
+    *header =
+        (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof ticket->fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    memcpy(CMSG_DATA(header), &ticket->fd, sizeof ticket->fd);
+    for (int i = 1; i < r->n_ranks; i++)
+        if (TEMP_FAILURE_RETRY(sendmsg(r->links[i], &message, MSG_NOSIGNAL)) != 1) link_broke(r, i);
+}

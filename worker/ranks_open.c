@@ -1,0 +1,62 @@
+#include "worker/ranks_open.h"
+
+#include "common/log.h"
+#include "common/util.h"
+#include "kernels/cpu/cores.h"
+#include "worker/loading.h"
+
+#include <unistd.h>
+
+/* The ranks divide the replica's threads, and have one at least. */
+static int own_threads(const worker_config *config, const ranks *r) {
+    if (!r) return config->n_threads;
+    return MAX(1, (config->n_threads ? config->n_threads : cores_available()) / ranks_count(r));
+}
+
+static bool open_own(device *dev, const worker_config *config, int kind, ranks *r, errmsg *err) {
+    int n_threads = own_threads(config, r);
+    bool opened = config->backend ? device_open_backend(dev, config->backend, n_threads, err)
+                                  : device_open(dev, kind, config->first_gpu + ranks_own(r), n_threads, err);
+    dev->ranks = r;
+    return opened;
+}
+
+/* Joining may wait for every rank, so they first meet to learn whether all have a device. */
+static bool join(device *dev, errmsg *err) {
+    const op_backend *ops = dev->ops;
+    int rank = ranks_own(dev->ranks), n_ranks = ranks_count(dev->ranks);
+    op_ticket ticket;
+    if (!ranks_meet(dev->ranks, err)) return false;
+    if (!ops->invite) return err_set(err, "%s cannot run several ranks", dev->info.name);
+    if (!rank && !ops->invite(dev->handle, n_ranks, &ticket, err)) return false;
+    ranks_share_ticket(dev->ranks, &ticket);
+    bool joined = ops->join(dev->handle, &ticket, rank, n_ranks, &dev->info, err);
+    if (ticket.fd != OP_NONE) close(ticket.fd);
+    return joined;
+}
+
+__attribute__((noreturn)) static void follow(ranks *r, const worker_config *config) {
+    device dev;
+    loaded_model model = {0};
+    errmsg err;
+    int kind;
+    ranks_broadcast(r, &(struct iovec){&kind, sizeof kind}, 1);
+    if (open_own(&dev, config, kind, r, &err) && join(&dev, &err) &&
+        model_config_read(&model.config, config->folder, &err) && model_load(&model, config, &dev, &err))
+        runner_follow(model.runner, &err);
+    ranks_fail(r, &err);
+}
+
+bool ranks_open(device *dev, const worker_config *config, errmsg *err) {
+    *dev = (device){0};
+    if (config->n_ranks < 2) return open_own(dev, config, config->device, NULL, err);
+    ranks *r = ranks_fork(config->n_ranks, err);
+    if (!r) return false;
+    if (ranks_own(r)) follow(r, config);
+    if (!open_own(dev, config, config->device, r, err)) return false;
+    int kind = dev->info.host_memory ? DEVICE_CPU : DEVICE_CUDA;
+    ranks_broadcast(r, &(struct iovec){&kind, sizeof kind}, 1);
+    if (!join(dev, err)) return err_prefix(err, "--tensor-parallel-size %d", config->n_ranks);
+    log_info("this is rank 0 of %d", config->n_ranks);
+    return true;
+}
