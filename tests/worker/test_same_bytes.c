@@ -1,6 +1,7 @@
 /* The same-bytes matrix. Eight requests, greedy and seeded, run alone on a cold engine; then under each condition,
  * where every token, log-probability and alternative must have the same bits. A feature that must not change the
- * output adds a row to `conditions`.   test_same_bytes [cpu|cuda] */
+ * output adds a row to `conditions`.
+ *   test_same_bytes [cpu|cuda] [all]    `all` runs every row with several ranks too */
 #include "common/util.h"
 #include "tests/test.h"
 #include "tests/worker/harness.h"
@@ -20,13 +21,13 @@ typedef struct {
     bool parked;      /* A pool and a horizon so small that requests are parked. */
     bool paused;      /* Each request is paused and resumed on its way. */
     bool handed_over; /* Each request is cancelled on its way, and submitted again with its output so far. */
-    bool in_brief;
+    bool in_brief, with_ranks;
     drafter *drafter; /* In place of the model's own. */
 } condition;
 
 static const condition baseline = {"alone", .alone = true};
 static const condition conditions[] = {
-    {"c8", .in_brief = true},
+    {"c8", .in_brief = true, .with_ranks = true},
     {"c8, chunks of 1", .max_chunk = 1},
     {"c8, chunks of 7", .max_chunk = 7},
     {"alone, chunks of 7", .alone = true, .max_chunk = 7},
@@ -38,13 +39,13 @@ static const condition conditions[] = {
     {"c8, cached", .cached = true},
     {"alone, cached, chunks of 7", .alone = true, .cached = true, .max_chunk = 7},
     {"c8, parked", .parked = true},
-    {"c8, parked, cached", .parked = true, .cached = true},
+    {"c8, parked, cached", .with_ranks = true, .parked = true, .cached = true},
     {"c8, paused, cached", .paused = true, .cached = true},
     {"c8, handed over", .handed_over = true},
     {"alone, speculation auto", .alone = true, .speculation = AUTO},
-    {"c8, speculation auto, cached", .speculation = AUTO, .cached = true},
+    {"c8, speculation auto, cached", .with_ranks = true, .speculation = AUTO, .cached = true},
     {"c8, speculation 1", .speculation = 1},
-    {"c8, speculation 4, chunks of 7, cached", .speculation = 4, .max_chunk = 7, .cached = true},
+    {"c8, speculation 4, chunks of 7, cached", .with_ranks = true, .speculation = 4, .max_chunk = 7, .cached = true},
     {"c8, speculation 7", .speculation = 7},
     {"c8, speculation 4, parked", .speculation = 4, .parked = true},
     {"c8, true drafts, 1 thread", .speculation = 7, .drafter = draft_truth, .n_threads = 1},
@@ -62,6 +63,7 @@ typedef struct {
     bool brief; /* On CUDA, whose emulator is slow, only the conditions that are `in_brief`. */
     int kv_cache_dtype;
     bool has_head; /* Trained, with an MTP head. It takes only the conditions that speculate. */
+    int n_ranks;   /* With several, it takes only the conditions that are `with_ranks`. */
 } model;
 
 static const model models[] = {
@@ -74,9 +76,13 @@ static const model models[] = {
     {FIXTURES "/tiny-gguf-hybrid/model.gguf", .brief = true},
     {FIXTURES "/tiny-hybrid", QUANTIZATION_INT4, .brief = true},
     {FIXTURES "/tiny-hybrid", .brief = true, .kv_cache_dtype = KV_CACHE_FP8},
+    {FIXTURES "/tiny-hybrid", .n_ranks = 2},
+    {FIXTURES "/tiny-mtp", .has_head = true, .n_ranks = 2},
+    {FIXTURES "/tiny-gguf-hybrid/model.gguf", .n_ranks = 2},
 };
 
 static const model *subject;
+static bool every_row;
 static job expected[N_JOBS];
 
 /* Prompts end on both sides of page edges, and the longer ones begin alike. */
@@ -114,10 +120,11 @@ static worker_config config_for(const condition *c) {
     worker_config config = rig_config(subject->folder);
     config.quantization = subject->quantization;
     config.kv_cache_dtype = subject->kv_cache_dtype;
+    config.n_ranks = subject->n_ranks;
     config.max_model_len = 104;
     config.prefix_caching = c->cached;
     config.max_chunk = c->max_chunk;
-    config.n_threads = c->n_threads;
+    config.n_threads = c->n_threads * MAX(1, subject->n_ranks);
     config.speculation = c->speculation == AUTO ? SPECULATION_AUTO : SPECULATION_OFF + c->speculation;
     config.only_drafter = c->drafter;
     if (c->max_rows) config.max_rows = c->max_rows;
@@ -200,6 +207,7 @@ static int free_baseline(void **state __attribute__((unused))) {
 }
 
 static bool applies(const condition *c) {
+    if (subject->n_ranks && !c->with_ranks && !every_row) return false;
     if (subject->has_head && (!c->speculation || (c->drafter && !harness_on_cpu()))) return false;
     return harness_on_cpu() || (!c->n_threads && (c->in_brief || !subject->brief));
 }
@@ -214,7 +222,9 @@ static int run_matrix(void) {
 
 int main(int argc, char **argv) {
     harness_choose_device(argc, argv);
+    every_row = argc > 2 && !strcmp(argv[2], "all");
     int n_failed = 0;
-    for (subject = models; subject < models + COUNT_OF(models); subject++) n_failed += run_matrix();
+    for (subject = models; subject < models + COUNT_OF(models); subject++)
+        if (!subject->n_ranks || harness_on_cpu()) n_failed += run_matrix();
     return n_failed;
 }
