@@ -3,7 +3,7 @@ ballast_program(routerctl
   LIBS common PkgConfig::curl PkgConfig::event PkgConfig::jansson PkgConfig::utf8proc)
 
 target_sources(routerctl PRIVATE
-  files.c load.c reply.c
+  load.c output_file.c reply.c request_file.c
   bench/bench.c bench/campaign.c bench/comparison.c bench/gpu_clocks.c bench/html.c bench/monitor.c bench/plot.c
   bench/report.c bench/statistics.c bench/summary.c bench/texts.c bench/trial.c bench/workload.c
   replay/findings.c replay/recording.c replay/replay.c replay/verdict.c)

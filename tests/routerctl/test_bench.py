@@ -121,6 +121,7 @@ def test_real_bench_agrees_with_the_server(real, flag, protocol, prompts):
         (["--prompts-file=x", "--input-len=5"], "--prompts-file"),
         (["--against=file:///none"], "--against"),
         (["--against=file:///none", "--repeats=1"], "--repeats"),
+        (["--requests=1000000", "--turns=1000"], "up to 1000000 requests"),
         (["--against-model=m"], "need --against"),
         (["--html=/no/such/folder/report.html"], "cannot write"),
     ],

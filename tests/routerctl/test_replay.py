@@ -75,6 +75,13 @@ def test_verdicts(mock, record, tmp_path, before, after, verdict, shown):
     assert shown in table.stdout and table.stdout.replace("\n", "").isprintable()
 
 
+def test_requests_are_kept_as_written(mock, record, tmp_path):
+    rows = ['"temperature":0.7,', '"top_p":0.30000000000000004,', '"return_token_ids":false,']
+    record("".join(f'{{{row}"prompt":"a"}}\n' for row in rows))
+    assert all(row in (tmp_path / "out").read_text() for row in rows)
+    assert ["return_token_ids" in request for request in mock.requests] == [True, True, False]
+
+
 def test_a_failure_leaves_the_old_recording(mock, record, tmp_path):
     record()
     old = (tmp_path / "out").read_bytes()

@@ -3,6 +3,7 @@
 #include "admin/routerctl/bench/report.h"
 #include "admin/routerctl/command.h"
 #include "admin/routerctl/load.h"
+#include "admin/routerctl/output_file.h"
 #include "common/util.h"
 
 #include <limits.h>
@@ -101,6 +102,13 @@ static bool plan_levels(campaign *c, errmsg *err) {
     }
 }
 
+static bool check_size(const campaign *c, errmsg *err) {
+    int64_t most = c->n_warmup;
+    for (size_t i = 0; i < c->levels.n; i++) most = MAX(most, (int64_t)c->levels.at[i].n_conversations * c->n_repeats);
+    return most * c->workload.n_turns <= MAX_REQUESTS ||
+           err_set(err, "a run may have up to %d requests, over all its repeats and turns", MAX_REQUESTS);
+}
+
 static outcome find_servers(campaign *c, client *first, errmsg *err) {
     c->servers[0].client = first;
     if (config.http2) client_use_http2(first);
@@ -161,7 +169,8 @@ static outcome run_bench(const invocation *in, errmsg *err) {
                   .n_warmup = config.n_warmup,
                   .timeout_s = config.timeout_s,
                   .max_spread = config.max_spread / 100};
-    bool is_planned = check_combination(err) && plan_workload(&c.workload, err) && plan_levels(&c, err);
+    bool is_planned =
+        check_combination(err) && plan_workload(&c.workload, err) && plan_levels(&c, err) && check_size(&c, err);
     outcome result = is_planned ? find_servers(&c, in->client, err) : OUTCOME_USAGE;
     if (!result) result = campaign_warm_up(&c, err);
     if (!result) result = measure_and_report(&c, in->json, err);

@@ -2,7 +2,7 @@
  * ones in whatever order they finish. Prompts of different rounds start differently. */
 #pragma once
 
-#include "admin/routerctl/files.h"
+#include "admin/routerctl/request_file.h"
 
 typedef enum { PROMPTS_AUTO, PROMPTS_CHAT, PROMPTS_TURNS, PROMPTS_RANDOM, PROMPTS_EXACT, PROMPTS_FILE } prompt_kind;
 typedef enum { CACHE_FRESH, CACHE_OFF, CACHE_WARM } cache_mode;

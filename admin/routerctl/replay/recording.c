@@ -1,5 +1,7 @@
 #include "admin/routerctl/replay/recording.h"
 
+#include "admin/routerctl/output_file.h"
+
 #include <string.h>
 
 static bool check_row(const request_row *row, errmsg *err) {
@@ -38,8 +40,15 @@ digest recording_hash(const answer *answers, size_t n) {
     return d;
 }
 
+/* Fifteen digits keep a temperature of 0.7 as it was typed. They are used only where they lose nothing. */
 static void add_line(buf *text, json_t *object) {
-    char *line = json_dumps(object, JSON_COMPACT);
+    char *line = json_dumps(object, JSON_COMPACT | JSON_REAL_PRECISION(15));
+    json_t *read_back = json_loads(line, JSON_ALLOW_NUL, NULL);
+    if (!json_equal(object, read_back)) {
+        free(line);
+        line = json_dumps(object, JSON_COMPACT);
+    }
+    json_decref(read_back);
     buf_printf(text, "%s\n", line);
     free(line);
     json_decref(object);

@@ -2,8 +2,8 @@
  * the server's `fingerprint`, the `output` and its `hash`. */
 #pragma once
 
-#include "admin/routerctl/files.h"
 #include "admin/routerctl/reply.h"
+#include "admin/routerctl/request_file.h"
 
 /* What a server answered to one row. */
 typedef struct {

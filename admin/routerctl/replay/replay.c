@@ -1,6 +1,7 @@
 /* `replay`: sends a file's requests, and either records the answers or holds them to the recorded ones. */
 #include "admin/routerctl/command.h"
 #include "admin/routerctl/load.h"
+#include "admin/routerctl/output_file.h"
 #include "admin/routerctl/replay/findings.h"
 #include "admin/routerctl/terminal.h"
 
@@ -24,7 +25,10 @@ static json_t *make_request(void *context, int index) {
     const session *s = context;
     json_t *request = json_copy(s->file.rows.at[index].body);
     if (config.model || !json_object_get(request, "model")) json_object_set(request, "model", s->model);
-    if (!json_object_get(request, "return_token_ids")) json_object_set_new(request, "return_token_ids", json_true());
+    if (json_is_false(json_object_get(request, "return_token_ids")))
+        json_object_del(request, "return_token_ids"); /* For a server that refuses unknown fields. */
+    else
+        json_object_set_new(request, "return_token_ids", json_true());
     return request;
 }
 

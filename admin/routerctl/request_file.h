@@ -1,5 +1,4 @@
-/* The files of `bench` and `replay`: JSON Lines of requests, which users write, and the files that the commands save.
- */
+/* JSON Lines of requests, which users write for `bench` and `replay`. */
 #pragma once
 
 #include "common/buf.h"
@@ -23,7 +22,3 @@ typedef struct {
 /* On success there is at least one row. A failure names the path and the line. Free the file in either case. */
 bool request_file_read(const char *path, request_file *file, errmsg *err);
 void request_file_free(request_file *file);
-
-/* So that a wrong path is found before a long run, and not after it. Changes nothing. */
-bool output_file_check(const char *path, errmsg *err);
-bool output_file_write(const char *path, const buf *text, errmsg *err);
