@@ -14,7 +14,7 @@ static void relax(void) {}
 
 enum { SPINS_PER_CLOCK = 32 };
 
-void event_add(event *e, unsigned n) {
+void event_advance(event *e, unsigned n) {
     atomic_fetch_add(&e->value, n);
     if (atomic_load(&e->n_sleepers)) syscall(SYS_futex, &e->value, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }

@@ -13,6 +13,6 @@ typedef struct {
     char gap[64]; /* Keeps what follows off its cache line. */
 } event;
 
-void event_add(event *e, unsigned n);
+void event_advance(event *e, unsigned n);
 /* Returns the value once it is no longer `old`. Spins for about spin_ns, and then sleeps. */
 unsigned event_await(event *e, unsigned old, uint64_t spin_ns);

@@ -91,7 +91,7 @@ sharded_messages host_exchange(op_device *dev) {
         event_await(&b->n_passed, r->n_passed, r->spin_ns);
     } else {
         atomic_store(&b->n_waiting, 0);
-        event_add(&b->n_passed, 1);
+        event_advance(&b->n_passed, 1);
     }
     r->n_passed++;
     return boxes;

@@ -56,7 +56,7 @@ static void work(pool *p, int thread) {
     for (int i = 0, task; i < p->n_threads; i++)
         for (member *m = &p->members[(thread + i) % p->n_threads]; claim(m, i == 0, &task); n_done++)
             p->fn(p->job, task, thread);
-    if (n_done) event_add(&p->tasks_done, n_done);
+    if (n_done) event_advance(&p->tasks_done, n_done);
 }
 
 static void *serve(void *argument) {
@@ -92,7 +92,7 @@ pool *pool_new(int n_threads, errmsg *err) {
 void pool_free(pool *p) {
     if (!p) return;
     atomic_store(&p->stopping, true);
-    event_add(&p->jobs_posted, 1);
+    event_advance(&p->jobs_posted, 1);
     for (int i = 1; i <= p->n_started; i++) pthread_join(p->members[i].thread, NULL);
     free(p);
 }
@@ -105,7 +105,7 @@ static void share(pool *p, pool_fn *fn, const void *job, uint64_t n_tasks) {
         uint64_t first = n_tasks * i / p->n_threads, end = n_tasks * (i + 1) / p->n_threads;
         atomic_store_explicit(&p->members[i].tasks, end << 32 | first, memory_order_release);
     }
-    event_add(&p->jobs_posted, 1);
+    event_advance(&p->jobs_posted, 1);
     work(p, 0);
     while (done != all_done) done = event_await(&p->tasks_done, done, EVENT_SPIN_NS);
 }

@@ -1,6 +1,6 @@
 # With BALLAST_FUZZ, libFuzzer drives each target. Without it, replay.c does, for test_fuzz.py.
-add_library(fuzz STATIC fuzz.c ${PROJECT_SOURCE_DIR}/worker/weights.c)
-target_link_libraries(fuzz PUBLIC checkpoint text PkgConfig::jansson)
+add_library(fuzz STATIC fuzz.c)
+target_link_libraries(fuzz PUBLIC worker checkpoint text PkgConfig::jansson)
 target_link_options(fuzz INTERFACE "LINKER:--wrap=files_map,--wrap=munmap,--wrap=madvise")
 
 foreach(name safetensors gguf tokenizer)
