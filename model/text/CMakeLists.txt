@@ -5,3 +5,4 @@ target_link_libraries(text PUBLIC common PRIVATE PkgConfig::jansson PkgConfig::u
 
 add_subdirectory(jinja)
 add_subdirectory(chat)
+add_subdirectory(grammar)

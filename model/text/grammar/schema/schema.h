@@ -1,0 +1,25 @@
+/* Turns a JSON schema into rules. Whatever they allow is valid. They need not allow all that is valid: members come
+ * in the schema's order, and an object that declares its members gets no others unless it asks for them. */
+#pragma once
+
+#include "model/text/grammar/spell.h"
+
+typedef enum {
+    STYLE_JSON,
+    STYLE_JSON_OBJECT,
+    STYLE_XML_ARGUMENTS, /* An object's members as parameters, then XML_FUNCTION_END. */
+    STYLE_XML_VALUE,     /* A parameter's value, then XML_PARAMETER_END. */
+} value_style;
+
+#define XML_PARAMETER_START "<parameter="
+#define XML_PARAMETER_END "\n</parameter>\n"
+#define XML_FUNCTION_END "</function>"
+
+/* Returns the schema's rule. If the assembly's effort fails meanwhile, message says where and why. */
+uint32_t schema_compile(assembly *a, const json_t *root, value_style style, errmsg *message);
+
+/* The two halves of a parameter, with their tags, for those texts of the language that can stand there. */
+uint32_t then_xml_name(assembly *a, uint32_t from, language l);
+uint32_t then_xml_text(assembly *a, uint32_t from, language l);
+
+bool is_string_list(const json_t *value);

@@ -1,0 +1,32 @@
+/* What the grammar's tests, benchmark and fuzz target share. */
+#pragma once
+
+#include "model/text/grammar.h"
+#include "model/text/matcher.h"
+
+/* Compiles a request written as an object with any of: schema, regex, choice, object (true); reasoning ("open" or
+ * "possible") and budget; tools (each with name, parameters and strict), form ("json"), tool_choice and parallel. */
+bool case_compile(const json_t *request, buf *out, grammar_error *error);
+
+typedef struct {
+    tokenizer *tok;
+    matcher_index *index;
+    uint32_t n_vocab; /* Like a model's, more than the tokenizer has. */
+    uint32_t stop;
+    uint32_t *mask;
+    id_vec closers; /* Tokens that tend to bring an output to its end. */
+} vocabulary;
+
+vocabulary vocabulary_load(const char *tokenizer_json_path, size_t cache_bytes);
+void vocabulary_free(vocabulary *v);
+matcher *vocabulary_matcher(const vocabulary *v, const buf *grammar);
+
+static inline bool vocabulary_allows(const vocabulary *v, uint32_t token) {
+    return v->mask[token / 32] >> token % 32 & 1;
+}
+
+matcher_verdict vocabulary_fill(const vocabulary *v, matcher *m); /* Sets every bit if nothing is banned. */
+/* A random token of v->mask, which has one. With a chance of haste in 100 it is a closer, if any is allowed. */
+uint32_t vocabulary_pick(const vocabulary *v, uint32_t haste, uint64_t *seed);
+/* Aborts unless the mask holds exactly the tokens by which the matcher advances. */
+void vocabulary_check_mask(const vocabulary *v, matcher *m);

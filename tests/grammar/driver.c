@@ -1,0 +1,87 @@
+/* grammar_driver TOKENIZER_JSON
+ * Reads a request a line (cases.h), and answers each with a line: an error and its tool, or the grammar's size,
+ * whether it accepts each of the request's "texts", and "samples" random outputs from "seed", null where one does not
+ * end. With "check", each mask on the way is compared with advancing by every token. */
+#include "tests/grammar/cases.h"
+
+#include "common/util.h"
+
+#include <stdio.h>
+
+enum { MAX_TOKENS = 3000 };
+
+static bool accepts(const vocabulary *v, const buf *grammar, const json_t *text) {
+    id_vec ids = {0};
+    text_range all = {0, json_string_length(text)};
+    tokenizer_input input = {.text = json_string_value(text), .len = all.end, .plain = &all, .n_plain = 1};
+    CHECK(tokenizer_encode(v->tok, &input, &ids) == TOKENIZE_OK);
+    vec_push(&ids, v->stop);
+    matcher *m = vocabulary_matcher(v, grammar);
+    size_t n = 0;
+    while (n < ids.n && matcher_advance(m, ids.at[n])) n++;
+    matcher_free(m);
+    free(ids.at);
+    return n == ids.n;
+}
+
+static json_t *sample(const vocabulary *v, const buf *grammar, bool check, uint64_t *seed) {
+    matcher *m = vocabulary_matcher(v, grammar);
+    buf text = {0};
+    buf_puts(&text, "");
+    uint32_t token = TOKEN_NONE, haste = rng_below(seed, 30);
+    bool is_free = false;
+    for (uint32_t n = 0; n < MAX_TOKENS && token != v->stop; n++) {
+        matcher_verdict verdict = vocabulary_fill(v, m);
+        CHECK(verdict != MATCHER_NONE);
+        if (check) vocabulary_check_mask(v, m);
+        is_free = verdict == MATCHER_ALL;
+        token = is_free ? v->stop : vocabulary_pick(v, MIN(haste + n / 8, 80), seed);
+        CHECK(matcher_advance(m, token));
+        size_t len;
+        const char *bytes = tokenizer_bytes(v->tok, token, &len);
+        if (token != v->stop) buf_add(&text, bytes, len);
+    }
+    json_t *result = token == v->stop ? json_stringn(text.data, text.len) : json_null();
+    CHECK(result || is_free); /* Constrained text is valid UTF-8. */
+    buf_free(&text);
+    matcher_free(m);
+    return result ? result : json_null();
+}
+
+static json_t *answer(const vocabulary *v, const json_t *request) {
+    buf grammar = {0};
+    grammar_error error;
+    if (!case_compile(request, &grammar, &error)) {
+        buf_free(&grammar);
+        return json_pack("{sssi}", "error", error.message.text, "tool", error.tool);
+    }
+    json_t *verdicts = json_array(), *samples = json_array(), *text;
+    size_t i;
+    json_array_foreach(json_object_get(request, "texts"), i, text)
+        json_array_append_new(verdicts, json_boolean(accepts(v, &grammar, text)));
+    uint64_t seed = json_integer_value(json_object_get(request, "seed"));
+    for (json_int_t n = json_integer_value(json_object_get(request, "samples")); n > 0; n--)
+        json_array_append_new(samples, sample(v, &grammar, json_is_true(json_object_get(request, "check")), &seed));
+    json_t *reply = json_pack("{sisoso}", "bytes", (int)grammar.len, "accepts", verdicts, "samples", samples);
+    buf_free(&grammar);
+    return reply;
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc == 2);
+    vocabulary v = vocabulary_load(argv[1], MIB);
+    char *line = NULL;
+    for (size_t cap = 0; getline(&line, &cap, stdin) > 0;) {
+        json_error_t error;
+        json_t *request = json_loads(line, JSON_ALLOW_NUL, &error);
+        json_t *reply = request ? answer(&v, request) : json_pack("{ss}", "error", "the request is not JSON");
+        CHECK(json_dumpf(reply, stdout, JSON_ENSURE_ASCII) == 0);
+        putchar('\n');
+        fflush(stdout);
+        json_decref(reply);
+        json_decref(request);
+    }
+    free(line);
+    vocabulary_free(&v);
+    return 0;
+}
