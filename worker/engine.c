@@ -129,7 +129,7 @@ static void end(engine *e, submission *s) {
 
 bool engine_submit(engine *e, const Pb__Submit *message, errmsg *err) {
     if (find(e, message->id)) return err_set(err, "the request's id is in use");
-    submission *s = submission_new(message, e->card.message.n_vocab, e->card.message.max_model_len, err);
+    submission *s = submission_new(message, &e->card.message, err);
     if (!s) return false;
     LIST_INSERT_HEAD(&e->submissions, s, link);
     sched_add(e->sched, &s->request);

@@ -57,7 +57,8 @@ static void ban_early(submission *s, uint32_t token) {
     s->early_biases.at[i] = (op_bias){token, -INFINITY};
 }
 
-static void read_sampling(submission *s, const Pb__Submit *m, uint32_t n_vocab) {
+static void read_sampling(submission *s, const Pb__Submit *m, const Pb__Card *card) {
+    uint32_t n_vocab = card->n_vocab;
     const Pb__Sampling *o = m->sampling;
     s->sample = (op_sample){
         .seed = m->seed,
@@ -76,15 +77,17 @@ static void read_sampling(submission *s, const Pb__Submit *m, uint32_t n_vocab) 
         if (m->min_tokens) vec_push(&s->early_biases, s->biases.at[i]);
     }
     for (size_t i = 0; m->min_tokens && i < m->n_stop_tokens; i++) ban_early(s, m->stop_tokens[i]);
+    /* Even where it stops nothing: load testers ask for both in order to get text, and some count only that. */
+    for (size_t i = 0; m->min_tokens && i < card->n_eos_tokens; i++) ban_early(s, card->eos_tokens[i]);
 }
 
-submission *submission_new(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_model_len, errmsg *err) {
-    if (!validate(m, n_vocab, max_model_len, err)) return NULL;
+submission *submission_new(const Pb__Submit *m, const Pb__Card *card, errmsg *err) {
+    if (!validate(m, card->n_vocab, card->max_model_len, err)) return NULL;
     submission *s = mem_zalloc(1, sizeof *s);
     s->id = m->id;
     s->n_prompt = m->n_prompt;
     s->min_length = m->n_prompt + MIN(m->min_tokens, m->max_tokens);
-    read_sampling(s, m, n_vocab);
+    read_sampling(s, m, card);
     s->drafts.greedy = s->sample.temperature == 0;
 
     sched_request *r = &s->request;

@@ -3,11 +3,12 @@
 #pragma once
 
 #include "kernels/ops.h"
+#include "model/checkpoint/config.h"
 #include "proto/link.h"
 #include "worker/prompt_scores.h"
 #include "worker/speculation/speculation.h"
 
-enum { SUBMISSION_MAX_BIASES = LINK_MAX_BIASES + LINK_MAX_STOP_TOKENS };
+enum { SUBMISSION_MAX_BIASES = LINK_MAX_BIASES + LINK_MAX_STOP_TOKENS + MODEL_MAX_EOS };
 
 typedef struct submission {
     sched_request request; /* First, so that the scheduler's pointer is also one to this. */
@@ -17,7 +18,7 @@ typedef struct submission {
     bool started;
     uint32_t stop_tokens[LINK_MAX_STOP_TOKENS];
     op_sample sample;                  /* The fields that are the same at every position. */
-    VEC(op_bias) biases, early_biases; /* The second, for use before min_length, also bans the stop tokens. */
+    VEC(op_bias) biases, early_biases; /* The second, for use before min_length, also bans stop and EOS tokens. */
     request_drafts drafts;
     prompt_scores scores;
 } submission;
@@ -25,7 +26,7 @@ typedef struct submission {
 static inline submission *submission_of(sched_request *request) { return (submission *)request; }
 
 /* Refuses a message that breaks the protocol's limits or the model's. */
-submission *submission_new(const Pb__Submit *message, uint32_t n_vocab, uint32_t max_model_len, errmsg *err);
+submission *submission_new(const Pb__Submit *message, const Pb__Card *card, errmsg *err);
 void submission_free(submission *s);
 
 bool submission_has_penalties(const submission *s);

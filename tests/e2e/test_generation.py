@@ -160,6 +160,7 @@ def test_eos_min_tokens_and_stop_tokens(server):
     assert ending(**eager) == (1, "stop")
     assert ending(**eager, min_tokens=5) == (6, "stop")
     assert ending(**eager, ignore_eos=True) == (9, "length")
+    assert tokens(server, **eager, ignore_eos=True, min_tokens=5).index(IM_END) == 5
     output = tokens(server)
     assert ending(stop_token_ids=[output[4]], ignore_eos=True) == (output.index(output[4]) + 1, "stop")
 
