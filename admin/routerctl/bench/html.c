@@ -39,6 +39,7 @@ static void write_text(buf *out, const char *text, size_t n) {
 
 static void write_table(const table *t, buf *out) {
     size_t n_columns = strlen(t->align);
+    CHECK(n_columns > 0);
     buf_puts(out, "<div class=\"table\"><table>\n");
     for (size_t i = 0; i < t->cells.n; i++) {
         const char *tag = i < n_columns ? "th" : "td";

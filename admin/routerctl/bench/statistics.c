@@ -1,5 +1,6 @@
 #include "admin/routerctl/bench/statistics.h"
 
+#include "common/error.h"
 #include "common/util.h"
 
 #include <math.h>
@@ -38,6 +39,7 @@ static double critical_t(size_t freedom) {
 }
 
 interval statistics_ratio(const double *a, const double *b, size_t n) {
+    CHECK(n >= 2);
     double mean = 0, squares = 0;
     for (size_t i = 0; i < n; i++) mean += log(a[i] / b[i]) / (double)n;
     for (size_t i = 0; i < n; i++) squares += pow(log(a[i] / b[i]) - mean, 2);
