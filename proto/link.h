@@ -18,6 +18,8 @@
 #define LINK_PROTOCOL 2                    /* Status.protocol */
 #define LINK_MAX_MESSAGE_BYTES (256 << 20) /* A peer that sends more is disconnected. A Card is the largest. */
 
+#define LINK_CLAIM_MS 1000
+
 /* The limits that ballast.proto states for a Submit. */
 #define LINK_MAX_STOP_TOKENS 64
 #define LINK_MAX_BIASES 1024

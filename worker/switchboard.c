@@ -35,6 +35,8 @@ struct switchboard {
     Pb__Load load;
     Pb__Status status;
     uint64_t heartbeat_due_ns, drain_deadline_ns, drained_ns;
+    link_peer claimant;
+    uint64_t claim_ends_ns; /* 0 if there is no claim. */
 };
 
 switchboard *switchboard_new(engine *e, const switchboard_config *config) {
@@ -73,6 +75,8 @@ static void send_status(const switchboard *s, const router *to) {
     load.submitted = to->n_submitted;
     Pb__Status status = s->status;
     status.load = &load;
+    if (s->claim_ends_ns)
+        status.claimant = s->claimant == to->peer ? PB__CLAIMANT__THIS_ROUTER : PB__CLAIMANT__ANOTHER_ROUTER;
     send_body(s, to, PB__TO_ROUTER__BODY_STATUS, &status);
 }
 
@@ -225,12 +229,25 @@ static void take_refusal(switchboard *s, router *r, const char *reason) {
     r->refusal = mem_strdup(reason);
 }
 
+static void take_claim(switchboard *s, const router *r, uint64_t now_ns) {
+    if (s->claim_ends_ns && s->claimant != r->peer) return;
+    if (!s->claim_ends_ns) s->heartbeat_due_ns = 0;
+    s->claimant = r->peer;
+    s->claim_ends_ns = now_ns + LINK_CLAIM_MS * MS_NS;
+}
+
+/* Only once the routers' messages have been read, since a step may outlast a claim that has been renewed meanwhile. */
+void switchboard_caught_up(switchboard *s, uint64_t now_ns) {
+    if (s->claim_ends_ns && now_ns >= s->claim_ends_ns) s->claim_ends_ns = s->heartbeat_due_ns = 0;
+}
+
 static void take_message(switchboard *s, router *r, const Pb__ToWorker *message, uint64_t now_ns) {
     switch (message->body_case) {
     case PB__TO_WORKER__BODY_CARD_REQUEST: send_card(s, r); break;
     case PB__TO_WORKER__BODY_SUBMIT: take_submit(s, r, message->submit); break;
     case PB__TO_WORKER__BODY_CONTROL: take_control(s, r, message->control); break;
     case PB__TO_WORKER__BODY_DRAIN: take_drain(s, message->drain, now_ns); break;
+    case PB__TO_WORKER__BODY_CLAIM: take_claim(s, r, now_ns); break;
     case PB__TO_WORKER__BODY_REFUSAL: take_refusal(s, r, message->refusal->reason); break;
     case PB__TO_WORKER__BODY_CACHE_RESET:
         engine_reset_cache(s->engine);

@@ -21,6 +21,7 @@ void switchboard_free(switchboard *s); /* Accepts NULL. */
 
 /* A step is delivered before any further event is taken. */
 void switchboard_take(switchboard *s, const link_event *event, uint64_t now_ns);
+void switchboard_caught_up(switchboard *s, uint64_t now_ns); /* When no event is left to take. */
 void switchboard_deliver(switchboard *s, const Pb__Step *step);
 
 /* The rest may be called while the engine runs a step. */

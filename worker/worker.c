@@ -84,6 +84,7 @@ static void talk(worker *w, const Pb__Step *step) {
     if (step || !switchboard_has_work(w->switchboard)) w->n_advances++;
     for (link_event event; dialer_receive(w->dialer, &event); link_message_free(event.message))
         switchboard_take(w->switchboard, &event, clock_ns());
+    switchboard_caught_up(w->switchboard, clock_ns());
 }
 
 static int serve(worker *w, errmsg *err) {

@@ -144,7 +144,7 @@ static void note_start(choice *ch, uint32_t cached_tokens, uint64_t now_ns) {
     metrics *m = &c->api->metrics;
     ch->has_started = true;
     if (!c->has_begun) {
-        c->reply.fingerprint = ch->job.ran_on->card->fingerprint;
+        c->reply.fingerprint = ch->job.fingerprint;
         begin_reply(c);
     }
     if (ch->job.choice == 0) c->reply.usage.cached += cached_tokens; /* Usage counts each prompt once. */

@@ -90,7 +90,7 @@ void fair_queue_add(fair_queue *q, fair_ticket *t, uint64_t tenant, int64_t prio
     if (!share) share = add_share(q, tenant);
     *t = (fair_ticket){.place = {.rank = priority, .arrival = q->n_arrivals++}, .share = share};
     if (!share->by_priority.n) {
-        share->place.rank = MAX(share->place.rank, q->waiting.n ? q->waiting.at[0]->rank : q->last_rank);
+        share->place.rank = MAX(share->place.rank, q->last_rank);
         share->place.arrival = t->place.arrival;
         heap_add(&q->waiting, &share->place);
     }

@@ -59,6 +59,7 @@ typedef struct fleet_model {
 
     /* The fleet's own. */
     VEC(fleet_worker *) workers; /* Ready or draining. */
+    VEC(char *) fingerprints;    /* Each that its workers have had, once, so that their addresses can be compared. */
     fair_queue *queue;
     fleet_job_list returned; /* From workers that were lost or drained. They go before the queue. */
     fleet_job_list unserved; /* Queued or returned, in the order that they became so. */
@@ -95,12 +96,16 @@ struct fleet_worker {
 
     /* The fleet's own. */
     fleet_model *serves;     /* NULL until it has been ready. */
+    const char *fingerprint; /* Among those of `serves`. */
     fleet_job_list jobs;     /* In the order of submission. */
     fleet_job_list unproven; /* Those with fewer than FLEET_PROOF_OUTPUTS. */
     uint64_t last_ordinal;
     uint64_t id_hash;
     Pb__Phase phase;
+    Pb__Claimant claimant;
     bool drain_asked;
+    bool claim_sent;            /* In this tick. */
+    uint64_t last_prefill_step; /* The last after which it had a prompt to compute, for any router. */
     uint64_t reset_asked, reset_done;
     uint64_t heard_ns;
     int silent_ticks;
@@ -134,7 +139,8 @@ struct fleet_job {
     enum { FLEET_JOB_OUTSIDE, FLEET_JOB_QUEUED, FLEET_JOB_RETURNED, FLEET_JOB_ASSIGNED, FLEET_JOB_DOOMED } state;
     fleet_worker *worker; /* While it is assigned. */
     bool started, paused; /* Started at that worker. */
-    served_model *ran_on; /* Whose fingerprint its latest output has. Set before the first output is handed over. */
+    const char
+        *fingerprint; /* Of its latest output; set before the first is handed over. Lasts as long as the fleet. */
     id_vec emitted;
     uint32_t n_failovers;
 

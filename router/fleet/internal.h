@@ -34,6 +34,7 @@ struct fleet {
 
 /* body is the member of Pb__ToWorker that `kind` names. False if the worker is gone. */
 bool workers_send(fleet *f, const fleet_worker *w, Pb__ToWorker__BodyCase kind, const void *body);
+void workers_claim(fleet *f, fleet_worker *w);
 void workers_follow_phase(fleet *f, fleet_worker *w); /* After a change of its phase or drain_asked. */
 
 fleet_model *models_find(const fleet *f, const char *name);
@@ -61,12 +62,16 @@ fleet_worker *jobs_place(fleet *f, fleet_model *m);
 
 /* Two workers in a row were lost before it had shown that it can run. */
 static inline bool job_is_suspect(const fleet_job *job) { return job->n_losses >= 2; }
+static inline bool job_is_idle(const fleet_job *job) { return job->started && job->paused; }
 static inline uint32_t job_length(const fleet_job *job) { return (uint32_t)(job->submit->n_tokens + job->emitted.n); }
 
 typedef struct {
     fleet_worker *worker; /* NULL if the job must wait, or is hopeless. */
+    bool waits;           /* It is a suspect, and the worker is not yet clear for it. */
     bool hopeless;        /* Workers are ready, and none of them could ever run it. */
     uint32_t n_pages, n_uncached;
+    uint64_t cost;
 } placement;
 
 placement placement_choose(const fleet_model *m, const fleet_job *job);
+bool placement_is_trying(const fleet_worker *w); /* Whether a suspect runs there. */

@@ -108,8 +108,6 @@ void fleet_add(fleet *f, fleet_job *job, uint64_t now_ns) {
 void fleet_cancel(fleet *f, fleet_job *job) {
     withdraw(f, job);
     end_freshness(f, job);
-    served_model_release(job->ran_on);
-    job->ran_on = NULL;
     free(job->emitted.at);
     job->emitted = (id_vec){0};
 }
@@ -125,7 +123,7 @@ void fleet_pause(fleet *f, fleet_job *job, bool paused) {
 
 static void note_loss(fleet_job *job, recall_cause cause, bool is_alone_in_doubt) {
     job->n_failovers++;
-    if (cause == RECALL_UNREACHED) return;
+    if (cause == RECALL_UNREACHED || job_is_idle(job)) return;
     if (is_alone_in_doubt || job_is_suspect(job))
         job->blame += BLAME_FOR_DEATH / (cause == RECALL_SILENT ? 2 : 1) / (job->n_outputs ? 2 : 1);
     job->n_losses++;
@@ -237,7 +235,8 @@ fleet_worker *jobs_place(fleet *f, fleet_model *m) {
             fail(f, job, FLEET_UNAVAILABLE, "The model was replaced by one that cannot continue this request.");
             continue;
         }
-        if (!p.worker) break;
+        if (p.worker && job_is_suspect(job)) workers_claim(f, p.worker);
+        if (!p.worker || p.waits) break;
         leave_queue(f, job, &p);
         assign(f, job, &p);
         if (!send_submit(f, job)) return p.worker;
@@ -277,10 +276,8 @@ static void note_start(fleet *f, fleet_job *job, const Pb__Output *out) {
     job->started = true;
     w->prompt_tokens += job->submit->n_prompt;
     w->cached_tokens += out->cached_tokens;
-    if (job->ran_on && strcmp(job->ran_on->card->fingerprint, w->model->card->fingerprint) != 0)
-        job->serves->totals.fingerprint_changes++;
-    served_model_release(job->ran_on);
-    job->ran_on = served_model_retain(w->model);
+    job->serves->totals.fingerprint_changes += job->fingerprint && job->fingerprint != w->fingerprint;
+    job->fingerprint = w->fingerprint;
     if (job->paused) send_control(f, job, PB__CONTROL__ACTION__PAUSE);
 }
 

@@ -20,6 +20,12 @@ static fleet_model *add_model(fleet *f, const char *name) {
     return m;
 }
 
+static const char *keep_fingerprint(fleet_model *m, const char *fingerprint) {
+    for (size_t i = 0; i < m->fingerprints.n; i++)
+        if (!strcmp(m->fingerprints.at[i], fingerprint)) return m->fingerprints.at[i];
+    return vec_push(&m->fingerprints, mem_strdup(fingerprint));
+}
+
 void models_join(fleet *f, fleet_worker *w) {
     fleet_model *m = models_find(f, w->model->card->name);
     if (!m) m = add_model(f, w->model->card->name);
@@ -28,6 +34,7 @@ void models_join(fleet *f, fleet_worker *w) {
     m->had_worker_ns = f->now_ns;
     vec_push(&m->workers, w);
     w->serves = m;
+    w->fingerprint = keep_fingerprint(m, w->model->card->fingerprint);
 }
 
 void models_leave(fleet_worker *w) {
@@ -77,6 +84,8 @@ void models_free(fleet *f) {
         fleet_model *m = f->models.at[i];
         served_model_release(m->latest);
         fair_queue_free(m->queue);
+        for (size_t j = 0; j < m->fingerprints.n; j++) free(m->fingerprints.at[j]);
+        free(m->fingerprints.at);
         free(m->workers.at);
         free(m->name);
         free(m);

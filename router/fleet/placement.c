@@ -7,14 +7,14 @@
 
 #include "common/util.h"
 
-#include <string.h>
-
 /* Costs are in the time that one token of prefill takes. */
 enum {
-    UNCACHED_COST = 4, /* Computing a token again also delays later requests, and evicts their prefixes. */
-    NEIGHBOUR_COST = 64,
-    SHORTAGE_COST = 1, /* For each token that the pool lacks room for. */
-    SEAT_COST = 2048,  /* For each request that must end before this one can start. */
+    OWN_TOKEN_COST = 4,            /* Computing a token also delays later requests, and evicts their prefixes. */
+    COMMON_TOKENS_PER_COST = 4,    /* But one more copy of a common prefix serves later requests too. */
+    NEIGHBOUR_COST = 256,          /* Each request of a batch slows every step by its rows, */
+    RESERVED_TOKENS_PER_COST = 16, /* and by the context that it reads. */
+    SHORTAGE_COST = 1,             /* For each token that the pool lacks room for. */
+    SEAT_COST = 2048,              /* For each request that must end before this one can start. */
 };
 
 enum {
@@ -37,7 +37,7 @@ static outlook look_at(const fleet_worker *w) {
                  .waiting_tokens = load->waiting_tokens};
     const fleet_job *job;
     TAILQ_FOREACH(job, &w->unproven, next_unproven) {
-        if (job->started && job->paused) continue;
+        if (job_is_idle(job)) continue;
         o.has_unproven = true;
         o.has_suspect |= job_is_suspect(job);
         if (job->started || load->submitted >= job->ordinal) continue;
@@ -55,6 +55,10 @@ static bool has_room(const fleet_worker *w, const outlook *o) {
             o->waiting_tokens < (uint64_t)STEPS_OF_WAITING_WORK * w->limits.step_tokens);
 }
 
+static bool is_open(const fleet_worker *w, const outlook *o) {
+    return !o->has_suspect && w->claimant != PB__CLAIMANT__ANOTHER_ROUTER;
+}
+
 static bool is_quiet(const fleet_worker *w) { return w->silent_ticks > QUIET_TICKS; }
 
 static bool turn_has_come(const fleet_model *m) {
@@ -62,7 +66,7 @@ static bool turn_has_come(const fleet_model *m) {
         const fleet_worker *w = m->workers.at[i];
         if (w->state != FLEET_WORKER_READY || is_quiet(w)) continue;
         outlook o = look_at(w);
-        if (!o.has_suspect && has_room(w, &o)) return true;
+        if (is_open(w, &o) && has_room(w, &o)) return true;
     }
     return false;
 }
@@ -76,18 +80,21 @@ static unsigned drawbacks(const fleet_worker *w, const fleet_job *job) {
     if (w->state != FLEET_WORKER_READY || job_length(job) >= context ||
         !served_model_interchangeable(model, job->model))
         return UNFIT;
-    bool same = job->ran_on ? !strcmp(job->ran_on->card->fingerprint, model->card->fingerprint)
-                            : job->model->wording_hash == model->wording_hash;
+    bool same = job->fingerprint ? job->fingerprint == w->fingerprint : job->model->wording_hash == model->wording_hash;
     uint32_t output = MIN(job->submit->max_tokens, job->emitted.n + LIKELY_MAX_OUTPUT);
     return (same ? 0 : OTHER_BYTES) | (job->submit->n_prompt + output > context ? SHORT_CONTEXT : 0) |
            (is_quiet(w) ? QUIET : 0);
 }
 
-/* A suspect shares a worker only with jobs that have shown themselves harmless, so that a death there names it. */
-static bool may_join(const fleet_worker *w, const outlook *o, const fleet_job *job) {
-    if (!job_is_suspect(job)) return !o->has_suspect;
-    return !o->has_unproven && w->heard_ns > job->queued_ns + SIGN_OF_LIFE_MS * MS_NS;
+/* A suspect shares a worker only with jobs that have shown themselves harmless, so that a death there names it. Other
+ * routers' jobs have, once a few steps have passed since the last prefill. */
+static bool is_clear(const fleet_worker *w, const outlook *o, const fleet_job *suspect) {
+    bool is_calm = !o->n_waiting && (!w->load.running || w->load.steps >= w->last_prefill_step + FLEET_PROOF_OUTPUTS);
+    return w->claimant == PB__CLAIMANT__THIS_ROUTER && !o->has_unproven && is_calm &&
+           w->heard_ns > suspect->queued_ns + SIGN_OF_LIFE_MS * MS_NS;
 }
+
+bool placement_is_trying(const fleet_worker *w) { return look_at(w).has_suspect; }
 
 static bool is_cached(const void *set, const prefix_keys *keys, size_t i) { return key_set_has(set, keys->at[i]); }
 
@@ -111,10 +118,26 @@ static size_t count_keys(const prefix_keys *keys, size_t n_known,
     return low;
 }
 
+static bool uses_cache(const fleet_job *job) { return !job->submit->prompt_logprobs || job->emitted.n; }
+
+/* The part of a prompt that is cached and that others are using, as they do a system prompt. */
+static uint32_t count_common_tokens(const fleet_model *m, const fleet_job *job) {
+    const fleet_worker *holder = NULL;
+    size_t n_cached = 0, n_shared = 0;
+    for (size_t i = 0; i < m->workers.n; i++) {
+        size_t n = count_keys(job->keys, n_cached, is_cached, &m->workers.at[i]->cached);
+        if (n > n_cached) n_cached = n, holder = m->workers.at[i];
+    }
+    if (!holder) return 0;
+    const fleet_job *other;
+    TAILQ_FOREACH(other, &holder->jobs, next) n_shared = count_keys(job->keys, n_shared, is_shared, other->keys);
+    return (uint32_t)MIN(n_shared, n_cached) * PREFIX_KEY_TOKENS;
+}
+
 /* A prefix that another job is about to compute there is as good as cached, and its pages are already counted. */
 static placement estimate(fleet_worker *w, const fleet_job *job) {
     size_t n_shared = 0, n_cached = 0;
-    if (!job->submit->prompt_logprobs || job->emitted.n) {
+    if (uses_cache(job)) {
         const fleet_job *other;
         TAILQ_FOREACH(other, &w->unproven, next_unproven)
             n_shared = count_keys(job->keys, n_shared, is_shared, other->keys);
@@ -129,10 +152,13 @@ static placement estimate(fleet_worker *w, const fleet_job *job) {
 
 static uint64_t excess(uint64_t wanted, uint64_t limit) { return wanted - MIN(wanted, limit); }
 
-static uint64_t cost_of(const placement *p, const outlook *o) {
+static uint64_t cost_of(const placement *p, const outlook *o, uint32_t n_own) {
     const fleet_worker *w = p->worker;
-    return w->load.prefill_tokens + o->waiting_tokens + (uint64_t)UNCACHED_COST * p->n_uncached +
-           NEIGHBOUR_COST * o->n_seqs + SEAT_COST * excess(o->n_seqs + 1, w->limits.max_seqs) +
+    uint64_t ahead = w->load.prefill_tokens + o->waiting_tokens;
+    uint64_t prefill =
+        (uint64_t)OWN_TOKEN_COST * MIN(p->n_uncached, n_own) + excess(p->n_uncached, n_own) / COMMON_TOKENS_PER_COST;
+    uint64_t company = NEIGHBOUR_COST * o->n_seqs + o->pages * w->limits.page_tokens / RESERVED_TOKENS_PER_COST;
+    return ahead + prefill + company + SEAT_COST * excess(o->n_seqs + 1, w->limits.max_seqs) +
            SHORTAGE_COST * excess(o->pages + p->n_pages, w->load.pages) * w->limits.page_tokens;
 }
 
@@ -142,6 +168,11 @@ static uint64_t tie_breaker(const fleet_worker *w, const fleet_job *job) {
     return rng_next(&state);
 }
 
+static bool is_better(const placement *a, const placement *b, const fleet_job *job) {
+    if (a->waits != b->waits) return b->waits;
+    return a->cost != b->cost ? a->cost < b->cost : tie_breaker(a->worker, job) < tie_breaker(b->worker, job);
+}
+
 placement placement_choose(const fleet_model *m, const fleet_job *job) {
     placement best = {0};
     if (!turn_has_come(m)) return best;
@@ -149,17 +180,16 @@ placement placement_choose(const fleet_model *m, const fleet_job *job) {
     for (size_t i = 0; i < m->workers.n; i++) least = MIN(least, drawbacks(m->workers.at[i], job));
     if (least == UNFIT) return (placement){.hopeless = true};
 
-    uint64_t best_cost = 0;
+    uint32_t n_own = job_length(job) - count_common_tokens(m, job);
     for (size_t i = 0; i < m->workers.n; i++) {
         fleet_worker *w = m->workers.at[i];
         if (drawbacks(w, job) != least) continue;
         outlook o = look_at(w);
-        if (!may_join(w, &o, job)) continue;
+        if (!is_open(w, &o)) continue;
         placement p = estimate(w, job);
-        uint64_t cost = cost_of(&p, &o);
-        if (!best.worker || cost < best_cost ||
-            (cost == best_cost && tie_breaker(w, job) < tie_breaker(best.worker, job)))
-            best = p, best_cost = cost;
+        p.waits = job_is_suspect(job) && !is_clear(w, &o, job);
+        p.cost = cost_of(&p, &o, n_own);
+        if (!best.worker || is_better(&p, &best, job)) best = p;
     }
     return best;
 }

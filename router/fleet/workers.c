@@ -49,6 +49,12 @@ bool workers_send(fleet *f, const fleet_worker *w, Pb__ToWorker__BodyCase kind, 
     return f->io.send(f->io.context, w->peer, &message);
 }
 
+void workers_claim(fleet *f, fleet_worker *w) {
+    Pb__Claim claim = PB__CLAIM__INIT;
+    if (!w->claim_sent) workers_send(f, w, PB__TO_WORKER__BODY_CLAIM, &claim);
+    w->claim_sent = true;
+}
+
 /* ---- Leaving ---- */
 
 static void retire(fleet *f, fleet_worker *w, recall_cause cause) {
@@ -89,6 +95,7 @@ static void introduce(fleet *f, link_peer peer, const Pb__Status *status) {
     w->id = mem_printf("%.128s", status->id);
     w->host = mem_printf("%.255s", status->host);
     w->device = mem_printf("%.255s", status->device);
+    w->claimant = status->claimant;
     w->id_hash = XXH3_64bits(w->id, strlen(w->id));
     w->cached.salt = f->config.seed;
     if (status->load) w->load = *status->load;
@@ -176,12 +183,15 @@ static void take_load(fleet_worker *w, const Pb__Load *load) {
         totals->parks += growth(w->load.parks, load->parks);
         totals->tokens_without_snapshot += growth(w->load.tokens_without_snapshot, load->tokens_without_snapshot);
     }
+    if (load->prefill_tokens + load->waiting_tokens || load->running > w->load.running)
+        w->last_prefill_step = load->steps;
     w->load = *load;
 }
 
 static void take_status(fleet *f, fleet_worker *w, const Pb__Status *status) {
     take_load(w, status->load);
     w->phase = status->phase;
+    w->claimant = status->claimant;
     w->stopping = status->stopping;
     workers_follow_phase(f, w);
 }
@@ -240,6 +250,8 @@ void fleet_tick(fleet *f, uint64_t now_ns) {
     models_note_time(f);
     for (fleet_worker *w = TAILQ_FIRST(&f->workers), *after; w; w = after) {
         after = TAILQ_NEXT(w, next);
+        w->claim_sent = false;
+        if (placement_is_trying(w)) workers_claim(f, w);
         if (++w->silent_ticks > FLEET_SILENT_TICKS) lose(f, w, RECALL_SILENT, "its heartbeats stopped");
     }
 }

@@ -1,7 +1,6 @@
 ballast_test(link SOURCES test_link.c LIBS proto PkgConfig::czmq)
 ballast_test(router_decoder SOURCES test_decoder.c LIBS router)
 ballast_test(router_calls SOURCES test_calls.c LIBS router)
-ballast_test(router_fleet SOURCES test_fleet.c LIBS router)
 
 add_executable(sim_worker sim_worker.c)
 target_link_libraries(sim_worker PRIVATE proto checkpoint PkgConfig::jansson)

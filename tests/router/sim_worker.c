@@ -20,7 +20,7 @@
 enum { MAX_PER_STEP = 16, EOS_TOKEN = 984 };
 
 typedef struct {
-    const char *link, *folder, *scripts, *name;
+    const char *link, *folder, *scripts, *name, *fingerprint;
     int n_vocab, max_model_len, max_running, step_us, protocol;
 } settings;
 
@@ -41,6 +41,7 @@ typedef struct {
     VEC(request *) requests;
     VEC(Pb__Output *) outputs;
     Pb__Load load;
+    Pb__Claimant claimant;
 } simulator;
 
 static volatile sig_atomic_t release_asked;
@@ -97,6 +98,7 @@ static void send_status(simulator *sim) {
                          .host = "simulated",
                          .pid = getpid(),
                          .device = "none",
+                         .claimant = sim->claimant,
                          .load = &sim->load};
     Pb__ToRouter message = {PROTOBUF_C_MESSAGE_INIT(&pb__to_router__descriptor),
                             .body_case = PB__TO_ROUTER__BODY_STATUS, .status = &status};
@@ -115,7 +117,7 @@ static void send_card(simulator *sim) {
     Pb__Card card = {PROTOBUF_C_MESSAGE_INIT(&pb__card__descriptor),
                      .name = (char *)s->name,
                      .root = "sim/root",
-                     .fingerprint = "fp_sim",
+                     .fingerprint = (char *)s->fingerprint,
                      .tokenizer = bytes_of(&texts.tokenizer),
                      .tokenizer_config = bytes_of(&texts.tokenizer_config),
                      .chat_template = bytes_of(&texts.chat_template),
@@ -163,6 +165,7 @@ static void take_message(simulator *sim, Pb__ToWorker *message) {
     switch (message->body_case) {
     case PB__TO_WORKER__BODY_SUBMIT: accept_request(sim, message); return;
     case PB__TO_WORKER__BODY_CARD_REQUEST: send_card(sim); break;
+    case PB__TO_WORKER__BODY_CLAIM: sim->claimant = PB__CLAIMANT__THIS_ROUTER; break;
     case PB__TO_WORKER__BODY_CONTROL: control(sim, message->control); break;
     case PB__TO_WORKER__BODY_CACHE_RESET: dialer_send(sim->link, sim->router, &answer.base); break;
     default: break;
@@ -285,6 +288,7 @@ int main(int argc, char **argv) {
         {"folder", OPTION_TEXT, offsetof(settings, folder), "FOLDER", "Has the tokenizer and the template", 0, 0},
         {"scripts", OPTION_TEXT, offsetof(settings, scripts), "FOLDER", "Has the requests' scripts", 0, 0},
         {"name", OPTION_TEXT, offsetof(settings, name), "NAME", "The model's name", 0, 0},
+        {"fingerprint", OPTION_TEXT, offsetof(settings, fingerprint), "TEXT", "The model's fingerprint", 0, 0},
         {"n-vocab", OPTION_INT, offsetof(settings, n_vocab), "N", "Size of the vocabulary", EOS_TOKEN + 1, 1 << 24},
         {"max-model-len", OPTION_INT, offsetof(settings, max_model_len), "N", "Context", 2, 1 << 24},
         {"max-running", OPTION_INT, offsetof(settings, max_running), "N", "Requests that fit", 1, 1 << 16},
@@ -294,6 +298,7 @@ int main(int argc, char **argv) {
     };
     static simulator sim = {.settings = {.link = "",
                                          .name = "sim",
+                                         .fingerprint = "fp_sim",
                                          .n_vocab = 1003,
                                          .max_model_len = 4096,
                                          .max_running = 64,

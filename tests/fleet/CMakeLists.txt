@@ -1,0 +1,7 @@
+add_library(fleet_world STATIC agents.c replica.c world.c)
+target_link_libraries(fleet_world PUBLIC router scheduler)
+
+ballast_test(fleet SOURCES test_fleet.c LIBS fleet_world)
+ballast_test(fleet_failover SOURCES test_failover.c LIBS fleet_world)
+ballast_test(fleet_parts SOURCES test_parts.c LIBS router)
+ballast_test(fleet_agents SOURCES test_agents.c LIBS fleet_world)
