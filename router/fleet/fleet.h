@@ -103,7 +103,7 @@ struct fleet_worker {
     uint64_t id_hash;
     Pb__Phase phase;
     Pb__Claimant claimant;
-    bool drain_asked;
+    int drain_ticks;            /* For this many more, it counts as draining before it has said so. */
     bool claim_sent;            /* In this tick. */
     uint64_t last_prefill_step; /* The last after which it had a prompt to compute, for any router. */
     uint64_t reset_asked, reset_done;

@@ -35,7 +35,7 @@ struct fleet {
 /* body is the member of Pb__ToWorker that `kind` names. False if the worker is gone. */
 bool workers_send(fleet *f, const fleet_worker *w, Pb__ToWorker__BodyCase kind, const void *body);
 void workers_claim(fleet *f, fleet_worker *w);
-void workers_follow_phase(fleet *f, fleet_worker *w); /* After a change of its phase or drain_asked. */
+void workers_follow_phase(fleet *f, fleet_worker *w); /* After a change of its phase or drain_ticks. */
 
 fleet_model *models_find(const fleet *f, const char *name);
 void models_join(fleet *f, fleet_worker *w); /* Publish the catalog after either. */

@@ -11,7 +11,7 @@ static fleet_order_result send_drain(fleet *f, const char *worker_id, const Pb__
         if (w->state == FLEET_WORKER_REFUSED || strcmp(w->id, worker_id) != 0) continue;
         if (drain->resume && w->stopping) return FLEET_WORKER_IS_STOPPING;
         if (!workers_send(f, w, PB__TO_WORKER__BODY_DRAIN, drain)) continue;
-        w->drain_asked = !drain->resume;
+        w->drain_ticks = drain->resume ? 0 : FLEET_SILENT_TICKS;
         workers_follow_phase(f, w);
         f->io.wake(f->io.context);
         result = FLEET_ORDER_SENT;

@@ -114,9 +114,9 @@ static void introduce(fleet *f, link_peer peer, const Pb__Status *status) {
 }
 
 void workers_follow_phase(fleet *f, fleet_worker *w) {
-    if (w->phase != PB__PHASE__SERVING) w->drain_asked = false;
+    if (w->phase != PB__PHASE__SERVING) w->drain_ticks = 0;
     fleet_worker_state state = w->phase == PB__PHASE__DRAINED                     ? FLEET_WORKER_DRAINED
-                               : w->phase != PB__PHASE__SERVING || w->drain_asked ? FLEET_WORKER_DRAINING
+                               : w->phase != PB__PHASE__SERVING || w->drain_ticks ? FLEET_WORKER_DRAINING
                                                                                   : FLEET_WORKER_READY;
     if (!w->serves || state == w->state) return;
     w->state = state;
@@ -250,6 +250,7 @@ void fleet_tick(fleet *f, uint64_t now_ns) {
     models_note_time(f);
     for (fleet_worker *w = TAILQ_FIRST(&f->workers), *after; w; w = after) {
         after = TAILQ_NEXT(w, next);
+        w->drain_ticks -= w->drain_ticks > 0;
         w->claim_sent = false;
         if (placement_is_trying(w)) workers_claim(f, w);
         if (++w->silent_ticks > FLEET_SILENT_TICKS) lose(f, w, RECALL_SILENT, "its heartbeats stopped");
