@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-enum { MAX_INDEX = 4096 }; /* Of a choice or a call. An index beyond it is read as the last. */
+enum { MAX_CHOICES = 2048, MAX_CALLS = 256 }; /* An index beyond these is read as the last. */
 
 typedef struct {
     buf name, arguments;
@@ -46,9 +46,9 @@ void reply_free(reply *r) {
     free(r);
 }
 
-static size_t index_of(const json_t *part) {
+static size_t index_of(const json_t *part, size_t limit) {
     size_t index = (size_t)json_integer_value(json_object_get(part, "index"));
-    return index < MAX_INDEX ? index : MAX_INDEX;
+    return index < limit ? index : limit - 1;
 }
 
 static bool add_text(buf *to, const json_t *object, const char *key) {
@@ -62,7 +62,7 @@ static void keep_first_string(json_t **kept, const json_t *object, const char *k
 }
 
 static void add_call(choice *c, const json_t *part) {
-    size_t index = index_of(part);
+    size_t index = index_of(part, MAX_CALLS);
     while (c->calls.n <= index) vec_push(&c->calls, (tool_call){0});
     const json_t *function = json_object_get(part, "function");
     add_text(&c->calls.at[index].name, function, "name");
@@ -104,7 +104,7 @@ void reply_add_event(reply *r, const json_t *event) {
     size_t i;
     const json_t *part;
     json_array_foreach(json_object_get(event, "choices"), i, part) {
-        size_t index = index_of(part);
+        size_t index = index_of(part, MAX_CHOICES);
         while (r->choices.n <= index)
             vec_push(&r->choices, (choice){.token_ids = json_array(), .logprobs = json_array()});
         add_to_choice(&r->choices.at[index], part);

@@ -130,7 +130,7 @@ static void plot_acceptance(const json_t *report, size_t level, plot *p) {
         for (int server = 0; server < n_servers(report); server++) {
             double share =
                 number_or_nan(json_array_get(accepted[server], i)) / number_or_nan(json_array_get(drafted[server], i));
-            add_bar(p, report, i, n, (mark){.value = 100 * share, .series = server});
+            add_bar(p, report, i, n, (mark){.value = isfinite(share) ? 100 * share : NAN, .series = server});
         }
     }
 }
