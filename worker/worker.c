@@ -11,6 +11,7 @@
 
 #include <inttypes.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -24,7 +25,7 @@ typedef struct {
     char id[16], host[HOST_NAME_MAX + 1];
     int step_timeout_seconds;
     atomic_uint n_advances; /* Turns of the loop that ran a step, or had no work. */
-    atomic_bool is_over;
+    sem_t is_over;
 
     pthread_mutex_t lock; /* Guards the rest. */
     dialer *dialer;
@@ -53,11 +54,18 @@ static void exit_as_hung(const worker *w) {
     _exit(WORKER_LOST);
 }
 
+/* Returns false as soon as the step loop has ended. */
+static bool await_tick(worker *w) {
+    uint64_t until_ns = clock_ns() + SWITCHBOARD_HEARTBEAT_MS * MS_NS;
+    struct timespec until = {(time_t)(until_ns / SECOND_NS), (long)(until_ns % SECOND_NS)};
+    return sem_clockwait(&w->is_over, CLOCK_MONOTONIC, &until) != 0;
+}
+
 /* Counts its own ticks, not the clock's, so that a process that was suspended is not taken for hung. */
 static void *watch(void *context) {
     worker *w = context;
     unsigned n_advances = 0;
-    for (int stuck_ms = 0; !w->is_over; usleep(SWITCHBOARD_HEARTBEAT_MS * 1000)) {
+    for (int stuck_ms = 0; await_tick(w);) {
         stuck_ms = w->n_advances == n_advances ? stuck_ms + SWITCHBOARD_HEARTBEAT_MS : 0;
         n_advances = w->n_advances;
         if (stuck_ms > w->step_timeout_seconds * 1000) exit_as_hung(w);
@@ -142,15 +150,13 @@ int worker_run(const worker_config *config, worker_vitals *vitals, errmsg *err) 
     int status = WORKER_DID_NOT_START;
     if (start(&w, err)) {
         pthread_t watchdog;
-        CHECK(!pthread_create(&watchdog, NULL, watch, &w));
+        CHECK(!sem_init(&w.is_over, 0, 0) && !pthread_create(&watchdog, NULL, watch, &w));
         status = serve(&w, err);
-        w.is_over = true;
-        pthread_mutex_lock(&w.lock); /* The watchdog now leaves the link alone, so the routers need not wait for it. */
-        dialer_free(w.dialer);
-        vitals->is_serving = false;
+        sem_post(&w.is_over);
         pthread_join(watchdog, NULL);
-        pthread_mutex_unlock(&w.lock);
+        vitals->is_serving = false;
     }
+    dialer_free(w.dialer);
     switchboard_free(w.switchboard);
     engine_free(w.engine);
     device_close(&w.dev);

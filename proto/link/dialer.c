@@ -11,6 +11,8 @@
 
 enum { FIRST_REDIAL_MS = 10, MAX_REDIAL_MS = 250, MAX_ROUTER_NAME_BYTES = 64 };
 
+typedef enum { NO_SOCKET, NO_LISTENER, NO_ANSWER, NO_HANDSHAKE, N_FAILURES } failure;
+
 /* One address as the user gave it. */
 typedef struct {
     resolver *resolver; /* NULL unless it holds a name. */
@@ -26,7 +28,7 @@ typedef struct {
     link_peer peer;
     char router[MAX_ROUTER_NAME_BYTES]; /* Who has answered here. An idle line keeps it only if it is a spare. */
     uint64_t due_ns;                    /* For dialling, or for giving an attempt up. */
-    uint64_t next_warning_ns;
+    uint64_t next_warning_ns[N_FAILURES];
     int redial_ms;
 } line;
 
@@ -50,11 +52,17 @@ static void hang_up(line *l) {
     l->redial_ms = MIN(2 * l->redial_ms, MAX_REDIAL_MS);
 }
 
-/* The first attempts are quiet: a router and its workers often start together. */
-static void give_up(line *l, const char *why) {
-    if (l->redial_ms == MAX_REDIAL_MS && clock_ns() >= l->next_warning_ns) {
-        log_warn("cannot join the router at %s: %s; still trying", l->endpoint, why);
-        l->next_warning_ns = clock_ns() + CHANNEL_WARNING_SECONDS * SECOND_NS;
+/* The first quick failures are quiet: a router and its workers often start together. */
+static void give_up(line *l, failure why) {
+    const char *reasons[] = {
+        [NO_SOCKET] = zmq_strerror(errno),
+        [NO_LISTENER] = "nothing listens there, or it cannot be reached",
+        [NO_ANSWER] = "it does not answer",
+        [NO_HANDSHAKE] = "its cluster key is not this worker's, or that is not a router's --link",
+    };
+    if ((l->redial_ms == MAX_REDIAL_MS || why == NO_ANSWER) && clock_ns() >= l->next_warning_ns[why]) {
+        log_warn("cannot join the router at %s: %s; still trying", l->endpoint, reasons[why]);
+        l->next_warning_ns[why] = clock_ns() + CHANNEL_WARNING_SECONDS * SECOND_NS;
     }
     hang_up(l);
 }
@@ -68,7 +76,7 @@ static void dial(const dialer *d, line *l) {
         if (!strncmp(l->endpoint, "tcp:", strlen("tcp:"))) keys_secure_worker(&d->keys, l->channel.socket);
         if (zmq_connect(zsock_resolve(l->channel.socket), l->endpoint) == 0) return;
     }
-    give_up(l, zmq_strerror(errno));
+    give_up(l, NO_SOCKET);
 }
 
 /* A router does not tell a peer that fails the handshake why. */
@@ -80,16 +88,13 @@ static bool await_handshake(dialer *d, line *l, link_event *event) {
         l->backlog = backlog_new();
         l->peer = ++d->n_connections;
         l->redial_ms = FIRST_REDIAL_MS;
-        l->next_warning_ns = 0;
         *event = (link_event){.kind = LINK_CONNECTED, .peer = l->peer, .address = l->endpoint};
         return true;
     }
     if (is_late)
-        give_up(l, "it does not answer");
-    else if (has_news && news.kind == ZMQ_EVENT_CLOSED)
-        give_up(l, "nothing listens there, or it cannot be reached");
+        give_up(l, NO_ANSWER);
     else if (has_news)
-        give_up(l, "its cluster key is not this worker's, or that is not a router's --link");
+        give_up(l, news.kind == ZMQ_EVENT_CLOSED ? NO_LISTENER : NO_HANDSHAKE);
     return false;
 }
 
