@@ -8,7 +8,7 @@ function(cpu_isa target name lanes)
   add_library(kernels_cpu_${name} OBJECT ${CPU_ISA_SOURCES})
   target_compile_definitions(kernels_cpu_${name} PRIVATE CPU_ISA=${name} LANES=${lanes})
   target_compile_options(kernels_cpu_${name} PRIVATE -fno-math-errno ${ARGN})
-  if(BALLAST_SANITIZE) # Instrumenting the unrolled tiles takes minutes.
+  if(BALLAST_SANITIZE OR BALLAST_SANITIZE_THREADS) # Instrumenting the unrolled tiles takes minutes.
     target_compile_options(kernels_cpu_${name} PRIVATE -Og -DCPU_NO_UNROLLING)
   endif()
   target_sources(${target} PRIVATE $<TARGET_OBJECTS:kernels_cpu_${name}>)

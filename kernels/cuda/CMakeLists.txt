@@ -7,7 +7,7 @@ foreach(kind host kernel)
 endforeach()
 
 option(BALLAST_CUDA "Build libballast-cuda.so if CUDA 12 or later is installed" ON)
-if(NOT BALLAST_CUDA OR BALLAST_SANITIZE)
+if(NOT BALLAST_CUDA OR BALLAST_SANITIZE OR BALLAST_SANITIZE_THREADS)
   return()
 endif()
 find_package(CUDAToolkit 12 QUIET)
