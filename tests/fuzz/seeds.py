@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from http_seeds import http_seeds
+
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 SEPARATOR = b"\n====\n"
 TEXT = "<|im_start|>user\r\n  It's the cafe\u0301, 12345 你好 한\u11ab 🙂!\n\n<think> </think><|im_end|>"
@@ -126,7 +128,13 @@ def tokenizer_seeds() -> Iterator[list[bytes]]:
 
 def write_seeds(folder: Path) -> None:
     """Fills a folder for each target. The readers accept every file named valid-*."""
-    for target, seeds in ("safetensors", safetensors_seeds()), ("gguf", gguf_seeds()), ("tokenizer", tokenizer_seeds()):
+    targets = {
+        "safetensors": safetensors_seeds(),
+        "gguf": gguf_seeds(),
+        "tokenizer": tokenizer_seeds(),
+        "http": http_seeds(),
+    }
+    for target, seeds in targets.items():
         (folder / target).mkdir(parents=True, exist_ok=True)
         for i, sections in enumerate(seeds):
             (folder / target / f"valid-{i}").write_bytes(SEPARATOR.join(sections))
