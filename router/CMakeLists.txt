@@ -3,10 +3,11 @@ add_subdirectory(http)
 add_library(router STATIC
   router.c work_queue.c
   api/access.c api/api_error.c api/call.c api/generation.c api/intake.c api/json_in.c api/json_out.c api/metrics.c
-  api/origins.c api/prompt.c api/routes.c api/status.c
+  api/origins.c api/prometheus.c api/prompt.c api/routes.c api/status.c
   api/constraint.c api/logprobs.c api/reply.c
   api/dialect/completions.c api/dialect/conversation.c api/dialect/messages_in.c api/dialect/messages_out.c
   api/dialect/responses_in.c api/dialect/responses_out.c
+  api/admin/orders.c api/admin/reports.c
   fleet/catalog.c fleet/fair_queue.c fleet/jobs.c fleet/key_set.c fleet/models.c fleet/orders.c fleet/placement.c
   fleet/served_model.c fleet/wire.c fleet/workers.c
   output/call_parser.c output/markup.c output/tool_set.c

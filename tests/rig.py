@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import ssl
 import subprocess
 import tempfile
 import time
@@ -59,6 +60,15 @@ def llama_with(folder: Path, **settings: Any) -> Path:
     return variant(folder, LLAMA, config=json.dumps(json.loads((LLAMA / "config.json").read_text()) | settings))
 
 
+def make_certificate(folder: Path, name: str = "server") -> Path:
+    """A self-signed certificate for this machine, with its key in the same file."""
+    path = folder / f"{name}.pem"
+    command = ["openssl", "req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
+    command += ["-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1", "-keyout", "-"]
+    path.write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
+    return path
+
+
 class Exited(Exception):
     """The process ended early. The argument is its log."""
 
@@ -71,14 +81,20 @@ class Ballast:
         self.folder = Path(self._folder.name)
         self.workers: list[subprocess.Popen[bytes]] = []
 
-    def start(self, *arguments: str | Path, key: str | None, seconds: float = 30) -> None:
+    def start(
+        self, *arguments: str | Path, key: str | None, seconds: float = 30, certificate: Path | None = None
+    ) -> None:
         command = [BALLAST, *arguments, *(["--api-key", key] if key else [])]
+        command += ["--ssl-certfile", certificate] if certificate else []
         with open(self.folder / "log", "wb") as log:
             self.process = subprocess.Popen(command, stderr=log)
-        self.port = int(self.await_log(r"listening on http://\S+:(\d+)\n", seconds)[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.port = int(self.await_log(r"listening on https?://\S+:(\d+)\D", seconds)[1])
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.port}"
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if certificate:
+            trust.load_verify_locations(certificate)
+        self.http = httpx.Client(base_url=self.url, headers=headers, verify=trust, timeout=120, trust_env=False)
 
     def __enter__(self: B) -> B:
         return self
@@ -122,13 +138,13 @@ class Ballast:
     def health(self) -> int:
         return self.http.get("/health").status_code
 
-    def send_raw(self, path: str, body: Any) -> socket.socket:
+    def send_raw(self, path: str, body: Any, key: str = "") -> socket.socket:
         """A request whose reply is left unread."""
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
         connection.connect(("127.0.0.1", self.port))
         data = json.dumps(body)
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nX-Api-Key: {key}\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall((head + data).encode())
         return connection
 
@@ -142,9 +158,26 @@ class Ballast:
 class Server(Ballast):
     """`ballast serve`, ready for requests."""
 
-    def __init__(self, *flags: str, model: Path | str = TINY, key: str | None = None, seconds: float = 60) -> None:
+    def __init__(
+        self,
+        *flags: str,
+        model: Path | str = TINY,
+        key: str | None = None,
+        seconds: float = 60,
+        certificate: Path | None = None,
+    ) -> None:
         super().__init__()
-        self.start("serve", model, "--port=0", "--device=cpu", "--threads=1", *flags, key=key, seconds=seconds)
+        self.start(
+            "serve",
+            model,
+            "--port=0",
+            "--device=cpu",
+            "--threads=1",
+            *flags,
+            key=key,
+            seconds=seconds,
+            certificate=certificate,
+        )
         self.await_log("is ready", seconds)
 
     def worker(self) -> Any:
@@ -163,12 +196,12 @@ class Server(Ballast):
 class Rig(Ballast):
     """`ballast router`, with no worker yet."""
 
-    def __init__(self, *flags: str, key: str | None = None) -> None:
+    def __init__(self, *flags: str, key: str | None = None, certificate: Path | None = None) -> None:
         super().__init__()
         self.link = f"ipc://{self.folder}/link"
         self._n_scripts = 0
         (self.folder / "trace").touch()
-        self.start("router", "--link", self.link, "--port", "0", *flags, key=key)
+        self.start("router", "--link", self.link, "--port", "0", *flags, key=key, certificate=certificate)
 
     def add_worker(
         self, *flags: str, model: Path | None = TINY, state: str | None = "ready", scripted: bool = True

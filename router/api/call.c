@@ -5,14 +5,12 @@
 #include "router/api/dialect/dialect.h"
 
 #include <event2/event.h>
-#include <inttypes.h>
+#include <math.h>
 
 /* A stream with this much that the kernel has not taken is paused until all of it has gone. */
 #define PAUSE_BYTES (256 * KIB)
 /* When memory runs short, only whole replies larger than this are given up. */
 #define LARGE_REPLY_BYTES (4 * MIB)
-
-typedef struct call call;
 
 typedef struct {
     fleet_job job; /* First, so that the fleet's pointer is the choice's. */
@@ -27,26 +25,71 @@ struct call {
     http_request *request;
     generation *g;
     served_model *model;
+    metrics *metrics;
     reply reply;
+    char route[32];
+    const char *tenant;
     char *client_id; /* From X-Request-Id, or NULL. */
     size_t held_bytes, reply_bytes;
     bool has_begun, is_paused, reached_length;
     uint64_t arrived_ns, first_token_ns, last_write_ns;
     struct event *heartbeat;
-    LIST_ENTRY(call) next;
+    TAILQ_ENTRY(call) next;
     uint32_t n_choices, n_open;
     choice choices[];
 };
 
 static double ms_between(uint64_t from_ns, uint64_t to_ns) { return (double)(to_ns - MIN(from_ns, to_ns)) / MS_NS; }
 
+call *call_next(const api *a, const call *after) { return after ? TAILQ_NEXT(after, next) : TAILQ_FIRST(&a->calls); }
+
+/* Its state is that of the choice that has come furthest. */
+call_summary call_summarise(const call *c) {
+    call_summary s = {.id = c->reply.id,
+                      .route = c->route,
+                      .model = c->model->card->name,
+                      .state = "queued",
+                      .client_id = c->client_id,
+                      .tenant = c->tenant,
+                      .priority = c->g->priority,
+                      .n_choices = c->n_choices,
+                      .usage = c->reply.usage,
+                      .age_ms = ms_between(c->arrived_ns, clock_ns())};
+    const fleet_job *furthest = NULL;
+    for (const choice *ch = c->choices; ch < c->choices + c->n_choices; ch++) {
+        s.n_failovers += ch->job.n_failovers;
+        if (ch->job.state == FLEET_JOB_ASSIGNED && (!furthest || ch->job.started > furthest->started))
+            furthest = &ch->job;
+    }
+    if (furthest) {
+        s.worker = furthest->worker->id;
+        s.state = furthest->started ? "running" : "waiting";
+    }
+    if (c->is_paused) s.state = "paused";
+    return s;
+}
+
+static double to_tenths(double x) { return round(10 * x) / 10; }
+
 static void log_ending(const call *c, const char *reason, const char *detail) {
-    log_info("%s ended: reason=%s prompt=%" PRIu64 " cached=%" PRIu64 " output=%" PRIu64
-             " first_token_ms=%.1f total_ms=%.1f%s%s%s%s",
-             c->reply.id, reason, c->reply.usage.prompt, c->reply.usage.cached, c->reply.usage.completion,
-             ms_between(c->arrived_ns, c->first_token_ns), ms_between(c->arrived_ns, clock_ns()),
-             c->client_id ? " request_id=" : "", c->client_id ? c->client_id : "", detail ? " error=" : "",
-             detail ? detail : "");
+    call_summary s = call_summarise(c);
+    const log_field fields[] = {
+        LOG_TEXT("reason", reason),
+        LOG_TEXT("id", s.id),
+        LOG_TEXT("route", s.route),
+        LOG_TEXT("model", s.model),
+        LOG_TEXT("tenant", s.tenant),
+        LOG_NUMBER("prompt", s.usage.prompt),
+        LOG_NUMBER("cached", s.usage.cached),
+        LOG_NUMBER("output", s.usage.completion),
+        LOG_NUMBER("first_token_ms", to_tenths(ms_between(c->arrived_ns, c->first_token_ns))),
+        LOG_NUMBER("total_ms", to_tenths(s.age_ms)),
+        LOG_NUMBER("failovers", s.n_failovers),
+        LOG_TEXT("request_id", s.client_id),
+        LOG_TEXT("error", detail),
+        {0},
+    };
+    log_fields(LOG_LEVEL_INFO, "request ended", fields);
 }
 
 /* Every ending comes here, once the HTTP request has been given back. */
@@ -55,7 +98,8 @@ static void close_call(call *c, const char *reason, const char *detail) {
     for (uint32_t i = 0; i < c->n_choices; i++) fleet_cancel(c->api->fleet, &c->choices[i].job);
     reply_free(&c->reply);
     c->api->held_bytes -= c->held_bytes + c->reply_bytes;
-    LIST_REMOVE(c, next);
+    c->metrics->n.open -= c->n_open;
+    TAILQ_REMOVE(&c->api->calls, c, next);
     if (c->heartbeat) event_free(c->heartbeat);
     generation_free(c->g);
     served_model_release(c->model);
@@ -65,7 +109,7 @@ static void close_call(call *c, const char *reason, const char *detail) {
 
 static void client_left(void *context) {
     call *c = context;
-    c->api->metrics.cancelled += c->n_open;
+    c->metrics->n.cancelled += c->n_open;
     close_call(c, "cancelled", NULL);
 }
 
@@ -95,7 +139,7 @@ static void begin_reply(call *c) {
     send_events(c, events, c->last_write_ns);
 }
 
-static void fail_call(call *c, int status, const char *code, const char *message) {
+static void send_error(call *c, int status, const char *code, const char *message) {
     api_error e;
     api_error_set(&e, status, code, "%s", message);
     if (c->g->stream && c->has_begun) {
@@ -106,8 +150,19 @@ static void fail_call(call *c, int status, const char *code, const char *message
     } else {
         api_error_respond(&e, c->request);
     }
-    c->api->metrics.failed += c->n_open;
+}
+
+static void fail_call(call *c, int status, const char *code, const char *message) {
+    send_error(c, status, code, message);
+    c->metrics->n.failed += c->n_open;
     close_call(c, "error", message);
+}
+
+/* Clients retry a 408, 409, 429 or 5xx. */
+void call_cancel(call *c) {
+    send_error(c, 410, "cancelled", "An operator cancelled the request.");
+    c->metrics->n.cancelled += c->n_open;
+    close_call(c, "cancelled", "by an operator");
 }
 
 static void set_paused(call *c, bool paused) {
@@ -141,24 +196,24 @@ static void send_whole(call *c) {
 
 static void note_start(choice *ch, uint32_t cached_tokens, uint64_t now_ns) {
     call *c = ch->call;
-    metrics *m = &c->api->metrics;
+    metrics *m = c->metrics;
     ch->has_started = true;
     if (!c->has_begun) {
         c->reply.fingerprint = ch->job.fingerprint;
         begin_reply(c);
     }
     if (ch->job.choice == 0) c->reply.usage.cached += cached_tokens; /* Usage counts each prompt once. */
-    m->prompt_tokens += ch->job.submit->n_prompt;
-    m->cached_tokens += cached_tokens;
+    m->n.prompt_tokens += ch->job.submit->n_prompt;
+    m->n.cached_tokens += cached_tokens;
     histogram_add(&m->queue_ms, ms_between(c->arrived_ns, now_ns));
 }
 
 static void note_token_time(choice *ch, uint64_t now_ns) {
     call *c = ch->call;
     if (ch->first_token_ns) {
-        histogram_add(&c->api->metrics.between_tokens_ms, ms_between(ch->last_token_ns, now_ns));
+        histogram_add(&c->metrics->between_tokens_ms, ms_between(ch->last_token_ns, now_ns));
     } else {
-        histogram_add(&c->api->metrics.first_token_ms, ms_between(c->arrived_ns, now_ns));
+        histogram_add(&c->metrics->first_token_ms, ms_between(c->arrived_ns, now_ns));
         ch->first_token_ns = now_ns;
         if (!c->first_token_ns) c->first_token_ns = now_ns;
     }
@@ -167,12 +222,13 @@ static void note_token_time(choice *ch, uint64_t now_ns) {
 
 static void close_choice(choice *ch, uint64_t now_ns) {
     call *c = ch->call;
-    metrics *m = &c->api->metrics;
+    metrics *m = c->metrics;
     uint32_t n_tokens = ch->said->decoder.n_tokens;
     fleet_cancel(c->api->fleet, &ch->job);
     c->n_open--;
+    m->n.open--;
     c->reached_length |= ch->said->decoder.finish == DECODER_AT_LENGTH;
-    ++*(ch->said->decoder.finish == DECODER_AT_LENGTH ? &m->at_length : &m->stopped);
+    ++*(ch->said->decoder.finish == DECODER_AT_LENGTH ? &m->n.at_length : &m->n.stopped);
     histogram_add(&m->whole_ms, ms_between(c->arrived_ns, now_ns));
     if (n_tokens > 1) histogram_add(&m->per_token_ms, ms_between(ch->first_token_ns, now_ns) / (n_tokens - 1));
     histogram_add(&m->prompt_length, ch->job.submit->n_prompt);
@@ -181,8 +237,8 @@ static void close_choice(choice *ch, uint64_t now_ns) {
 
 static void decode_output(choice *ch, const Pb__Output *output) {
     call *c = ch->call;
-    c->api->metrics.generated_tokens += reply_take(&c->reply, ch->said, output);
-    metrics_count_drafts(&c->api->metrics, output);
+    c->metrics->n.generated_tokens += reply_take(&c->reply, ch->said, output);
+    metrics_count_drafts(c->metrics, output);
 }
 
 /* Returns false if the reply has outgrown its share of the memory, which leaves room to admit other requests. */
@@ -273,7 +329,11 @@ void call_start(api *a, http_request *request, generation *g, served_model *mode
     c->n_choices = c->n_open = n;
     c->held_bytes = size + n * sizeof(reply_choice) + g->n_bytes;
     a->held_bytes += c->held_bytes;
-    LIST_INSERT_HEAD(&a->calls, c, next);
+    c->metrics = metrics_of(&a->metrics, a->fleet, model);
+    c->metrics->n.open += n;
+    c->tenant = access_tenant(a->config->policy, request)->name;
+    snprintf(c->route, sizeof c->route, "%s", request->path);
+    TAILQ_INSERT_TAIL(&a->calls, c, next);
     reply_init(&c->reply, g, rng_next(&a->id_state));
     const char *client_id = http_request_header(request, "x-request-id");
     if (client_id) c->client_id = mem_printf("%.128s", client_id);
@@ -283,8 +343,8 @@ void call_start(api *a, http_request *request, generation *g, served_model *mode
 }
 
 void api_give_up(api *a) {
-    for (call *c = LIST_FIRST(&a->calls), *after; c; c = after) {
-        after = LIST_NEXT(c, next);
+    for (call *c = TAILQ_FIRST(&a->calls), *after; c; c = after) {
+        after = TAILQ_NEXT(c, next);
         fail_call(c, 503, "shutting_down", "The server is shutting down.");
     }
 }

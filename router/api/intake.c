@@ -120,7 +120,7 @@ static void conclude(intake *in) {
     generation *g = in->generation;
     size_t n_ahead = g ? fleet_queued_by(a->fleet, in->model, g->tenant) : 0;
     if (in->error.status || (g && !has_room(a, n_ahead, g->n_prompts * g->n, g->n_bytes, &in->error))) {
-        api_refuse(a, in->request, &in->error);
+        api_refuse_for(a, in->model, in->request, &in->error);
     } else if (g) {
         call_start(a, in->request, g, served_model_retain(in->model), in->arrived_ns);
         in->generation = NULL;
@@ -143,8 +143,13 @@ static void body_was_read(work_item *item) {
 static void client_left(void *context) {
     intake *in = context;
     in->is_gone = true;
-    in->api->metrics.cancelled += in->read == read_generation;
-    log_info("a request ended before its body was parsed: reason=cancelled");
+    metrics_of(&in->api->metrics, in->api->fleet, NULL)->n.cancelled += in->read == read_generation;
+    const log_field fields[] = {LOG_TEXT("reason", "cancelled"),
+                                LOG_TEXT("route", in->request->path),
+                                LOG_TEXT("tenant", in->tenant->name),
+                                LOG_TEXT("request_id", http_request_header(in->request, "x-request-id")),
+                                {0}};
+    log_fields(LOG_LEVEL_INFO, "request ended", fields);
 }
 
 static void accept_body(api *a, http_request *request, body_reader *read, const dialect *d) {

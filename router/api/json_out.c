@@ -60,6 +60,14 @@ void json_out_value(buf *out, const json_t *value) {
     json_dump_callback(value, append, out, JSON_ENCODE_ANY | JSON_COMPACT | JSON_ENSURE_ASCII);
 }
 
+void json_out_member(buf *out, const char *opening, const char *text) {
+    buf_puts(out, opening);
+    if (text)
+        json_out_string(out, text);
+    else
+        json_out_literal(out, "null");
+}
+
 void json_out_count(buf *out, uint64_t n) {
     char digits[20], *end = digits + sizeof digits, *first = end;
     do *--first = (char)('0' + n % 10);

@@ -7,8 +7,9 @@
 
 #define json_out_literal(out, text) buf_add(out, "" text, sizeof(text) - 1)
 
-void json_out_escaped(buf *out, const char *utf8, size_t len); /* The inside of a string, from valid UTF-8. */
-void json_out_string(buf *out, const char *text);              /* A whole string, from any bytes. */
+void json_out_escaped(buf *out, const char *utf8, size_t len);         /* The inside of a string, from valid UTF-8. */
+void json_out_string(buf *out, const char *text);                      /* A whole string, from any bytes. */
+void json_out_member(buf *out, const char *opening, const char *text); /* The opening, then a string or null. */
 void json_out_value(buf *out, const json_t *value);
 void json_out_count(buf *out, uint64_t n);
 void json_out_field(buf *out, const char *opening, uint64_t n); /* The opening as it is, then the count. */

@@ -29,10 +29,15 @@ static const route routes[] = {
     {"GET", "/health", status_health, ACCESS_OPEN},
     {"GET", "/livez", status_live, ACCESS_OPEN},
     {"GET", "/metrics", status_metrics, ACCESS_OPEN},
-    {"GET", "/admin/status", status_summary, ACCESS_ADMIN},
-    {"GET", "/admin/workers", status_workers, ACCESS_ADMIN},
-    {"POST", "/reset_prefix_cache", status_reset_cache, ACCESS_CACHE},
-    {"POST", "/flush_cache", status_reset_cache, ACCESS_CACHE},
+    {"GET", "/admin/status", admin_status, ACCESS_ADMIN},
+    {"GET", "/admin/workers", admin_workers, ACCESS_ADMIN},
+    {"GET", "/admin/requests", admin_requests, ACCESS_ADMIN},
+    {"GET", "/admin/cache", admin_cache, ACCESS_ADMIN},
+    {"POST", "/admin/cancel", admin_cancel, ACCESS_ADMIN},
+    {"POST", "/admin/drain", admin_drain, ACCESS_ADMIN},
+    {"POST", "/admin/resume", admin_resume, ACCESS_ADMIN},
+    {"POST", "/reset_prefix_cache", admin_reset_cache, ACCESS_CACHE},
+    {"POST", "/flush_cache", admin_reset_cache, ACCESS_CACHE},
     /* Benchmark sweeps also empty these two caches, which do not exist here. */
     {"POST", "/reset_mm_cache", status_live, ACCESS_CACHE},
     {"POST", "/reset_encoder_cache", status_live, ACCESS_CACHE},
@@ -46,20 +51,13 @@ static const route *find_route(const char *path) {
     return NULL;
 }
 
-static void refuse_method(const route *r, http_request *request) {
-    api_error e;
-    api_error_set(&e, 405, "method_not_allowed", "%s takes %s.", r->path, r->method);
-    buf body = {0};
-    api_error_write(&e, &body);
-    http_respond(request, e.status, "application/json", (http_header[]){{"allow", r->method}, {0}}, body.data,
-                 body.len);
-    buf_free(&body);
+bool api_is_drained(const api *a) {
+    return a->drained_ns && clock_ns() - a->drained_ns >= a->config->drain_delay_seconds * SECOND_NS;
 }
 
 /* A stop signal refuses nothing: it closes the port, and what is already on its way is served. */
 static bool is_turned_away(const api *a, const route *r) {
-    return a->drained_ns && r->access == ACCESS_CLIENT && !strcmp(r->method, "POST") &&
-           clock_ns() - a->drained_ns >= a->config->drain_delay_seconds * SECOND_NS;
+    return r->access == ACCESS_CLIENT && !strcmp(r->method, "POST") && api_is_drained(a);
 }
 
 void api_handle(void *context, http_request *request) {
@@ -75,7 +73,9 @@ void api_handle(void *context, http_request *request) {
         api_error_set(&e, 404, "unknown_url", "There is no route %.200s.", request->path);
         api_refuse(a, request, &e);
     } else if (strcmp(method, r->method) != 0) {
-        refuse_method(r, request);
+        http_add_header(request, "allow", r->method);
+        api_error_set(&e, 405, "method_not_allowed", "%s takes %s.", r->path, r->method);
+        api_refuse(a, request, &e);
     } else if (is_turned_away(a, r)) {
         http_retire_connection(request);
         api_error_set(&e, 503, "draining", "This server is draining, and takes no new requests.");
@@ -85,18 +85,20 @@ void api_handle(void *context, http_request *request) {
     }
 }
 
-/* The message stays out of the log, since it may quote the request. */
-void api_refuse(api *a, http_request *request, const api_error *e) {
-    if (e->status == 503)
-        a->metrics.refused++;
-    else
-        a->metrics.rejected++;
-    char line[128];
-    snprintf(line, sizeof line, "%.16s %.100s", request->method, request->path);
-    const log_field fields[] = {LOG_TEXT("route", line),
-                                LOG_NUMBER("status", e->status),
+void api_refuse(api *a, http_request *request, const api_error *e) { api_refuse_for(a, NULL, request, e); }
+
+/* The message, and all of a field's path but its start, stay out of the log, since they may quote the request. */
+void api_refuse_for(api *a, const served_model *model, http_request *request, const api_error *e) {
+    metrics_counts *n = &metrics_of(&a->metrics, a->fleet, model)->n;
+    ++*(e->status == 503 ? &n->refused : &n->rejected);
+    char path[101], param[sizeof e->param];
+    snprintf(path, sizeof path, "%s", request->path);
+    snprintf(param, sizeof param, "%.*s", (int)strcspn(e->param, ".["), e->param);
+    const log_field fields[] = {LOG_NUMBER("status", e->status),
                                 LOG_TEXT("code", e->code),
-                                LOG_TEXT("param", *e->param ? e->param : NULL),
+                                LOG_TEXT("param", *param ? param : NULL),
+                                LOG_TEXT("route", path),
+                                LOG_TEXT("model", model ? model->card->name : NULL),
                                 LOG_TEXT("tenant", access_tenant(a->config->policy, request)->name),
                                 LOG_TEXT("request_id", http_request_header(request, "x-request-id")),
                                 {0}};
@@ -158,6 +160,7 @@ served_model *api_find_model(const catalog *models, const char *name, size_t len
 api *api_new(struct event_base *base, const router_config *config, const http_server *http, fleet *f, errmsg *err) {
     api *a = mem_zalloc(1, sizeof *a);
     *a = (api){.base = base, .config = config, .http = http, .fleet = f, .started_ns = clock_ns()};
+    TAILQ_INIT(&a->calls);
     CHECK(getrandom(&a->id_state, sizeof a->id_state, 0) == sizeof a->id_state);
     if (intake_start(a, err)) return a;
     api_free(a);
@@ -167,6 +170,7 @@ api *api_new(struct event_base *base, const router_config *config, const http_se
 void api_free(api *a) {
     if (!a) return;
     for (int i = 0; i < API_N_LANES; i++) work_queue_free(a->lanes[i]);
+    metrics_book_free(&a->metrics);
     buf_free(&a->scratch);
     free(a);
 }

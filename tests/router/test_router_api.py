@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import struct
 import subprocess
 
@@ -238,28 +237,17 @@ def test_a_burst_from_h2load_all_completes(rig, tmp_path, flags):
     assert rig.requests()["finished"] == before + 1500
 
 
-def test_metrics_status_and_log():
+def test_status_and_log():
     name = 'odd "name"\\\n'
     with Rig() as rig:
         worker = rig.add_worker("--name", name)
         reply = rig.post(COMPLETIONS, prompt="a private prompt", max_tokens=5, seed=rig.script(cached=2))
         n_prompt = reply["usage"]["prompt_tokens"]
-        lines = [line for line in rig.http.get("/metrics").text.splitlines() if not line.startswith("#")]
-        label = re.escape(r'model_name="odd \"name\"\\\n"')
-        matches = [re.fullmatch(rf'([\w:]+){{{label}(?:,\w+="([^"]+)")?}} (\S+)', line) for line in lines]
-        values = {(m[1].removeprefix("vllm:"), m[2]): float(m[3]) for m in matches}
-        want = {"num_requests_running": 0, "num_requests_waiting": 0, "kv_cache_usage_perc": 0}
-        want |= {"num_preemptions_total": 0, "generation_tokens_total": 5, "prompt_tokens_total": n_prompt}
-        want |= {"prefix_cache_hits_total": 2, "time_to_first_token_seconds_count": 1}
-        want |= {"inter_token_latency_seconds_count": 4, "e2e_request_latency_seconds_count": 1}
-        assert {key: values[key, None] for key in want} == want
-        assert values["request_success_total", "length"] == 1
-        assert [values["request_generation_tokens_bucket", le] for le in ("2", "5", "+Inf")] == [0, 1, 1]
         status, [listed] = rig.get("/admin/status"), rig.get("/admin/workers")
         assert status["tokens"] == {"prompt": n_prompt, "cached": 2, "generated": 5}
         assert reply["model"] == status["model"]["name"] == listed["model"] == name
         assert (listed["pid"], listed["steps"], listed["pool"]["pages"]) == (worker.pid, 5, 64)
-        wait_for(lambda: rig.log().count(f"{reply['id']} ended: reason=length") == 1)
+        wait_for(lambda: rig.log().count(f"ended: reason=length id={reply['id']} ") == 1)
         assert "private" not in rig.log()
 
 

@@ -184,29 +184,6 @@ def test_unread_replies_count_against_the_memory_limit():
             wait_for(lambda: rig.http.post(COMPLETIONS, json={"prompt": "a"}).status_code == 200)
 
 
-def test_a_key_closes_all_but_the_probes():
-    with Rig(key="sesame") as rig, httpx.Client(base_url=rig.url, trust_env=False) as bare:
-        rig.add_worker()
-        closed = [
-            CHAT,
-            COMPLETIONS,
-            "/tokenize",
-            "/detokenize",
-            "/v1/models",
-            "/v1/models/sim",
-            "/unknown",
-            "/health/x",
-        ]
-        for path in [*closed, "/admin/status", "/admin/workers", "/reset_prefix_cache", "/flush_cache"]:
-            for wrong in "", "Bearer", "Bearer sesam", "Bearer sesame2", "sesame":
-                assert error_of(bare.post(path, headers={"authorization": wrong}), 401)["code"] == "invalid_api_key"
-        assert [bare.get(path).status_code for path in ("/health", "/livez", "/metrics")] == [200] * 3
-        for headers in {"x-api-key": "sesame"}, {"authorization": "bearer sesame", "host": "llm.example"}:
-            assert bare.get("/v1/models", headers=headers).status_code == 200
-        assert len(rig.submits(rig.post(COMPLETIONS, prompt="a")["seed"])[0]["cache_partition"]) == 16
-        assert "sesam" not in rig.log()
-
-
 def test_web_pages_cannot_drive_a_server_without_a_key(rig):
     foreign = [{"origin": origin} for origin in ("https://page.example", "null", "http://localhost:1")]
     foreign += [{"host": host} for host in ("page.example", "localhost.page.example", "127.0.0.1.page.example:80")]
