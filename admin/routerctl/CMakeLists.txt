@@ -1,5 +1,7 @@
 ballast_program(routerctl
-  SOURCES chat.c client.c completion.c drafts.c main.c status.c terminal.c
+  SOURCES chat.c client.c completion.c drafts.c main.c terminal.c
+          operate/cache.c operate/drain.c operate/report.c operate/requests.c operate/screen.c
+          operate/status.c operate/top.c operate/workers.c
   LIBS common PkgConfig::curl PkgConfig::event PkgConfig::jansson PkgConfig::utf8proc)
 
 target_sources(routerctl PRIVATE

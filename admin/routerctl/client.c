@@ -2,14 +2,14 @@
 
 #include "common/util.h"
 
-#include <ctype.h>
 #include <string.h>
 
 enum { CONNECT_TIMEOUT_S = 10, GET_TIMEOUT_S = 30 };
 
 struct client {
-    char *url, *shown_url; /* Neither ends with a slash. */
-    struct curl_slist *headers;
+    char *url, *shown_url;                      /* Neither ends with a slash. */
+    struct curl_slist *headers, *admin_headers; /* The second is NULL without an admin key. */
+    const char *cacert;
     bool has_key, is_local, is_tls, http2;
 };
 
@@ -46,35 +46,42 @@ static bool set_url(client *c, const char *text, errmsg *err) {
     return ok || err_set(err, "--url takes an address such as http://127.0.0.1:8000, not '%s'", text);
 }
 
-static bool set_key(client *c, const char *key, errmsg *err) {
-    if (!key || !*key) return true;
-    for (const char *at = key; *at; at++)
-        if (iscntrl((unsigned char)*at))
-            return err_set(err, "--api-key holds a line ending or another control character");
+static struct curl_slist *headers_with(const char *key) {
+    struct curl_slist *headers = curl_slist_append(NULL, "Content-Type: application/json");
+    headers = curl_slist_append(headers, "Expect:"); /* The wait for 100 Continue would count as latency. */
+    if (!key) return headers;
     char *line = mem_printf("Authorization: Bearer %s", key);
-    c->headers = curl_slist_append(c->headers, line);
+    headers = curl_slist_append(headers, line);
     free(line);
-    return c->has_key = true;
+    return headers;
 }
 
-client *client_new(const char *url, const char *api_key, errmsg *err) {
+client *client_new(const client_config *config, errmsg *err) {
     curl_global_init(CURL_GLOBAL_DEFAULT);
     client *c = mem_zalloc(1, sizeof *c);
-    c->headers = curl_slist_append(c->headers, "Content-Type: application/json");
-    c->headers = curl_slist_append(c->headers, "Expect:"); /* The wait for 100 Continue would count as latency. */
-    if (set_url(c, url, err) && set_key(c, api_key, err)) return c;
+    c->headers = headers_with(config->api_key);
+    c->admin_headers = config->admin_key ? headers_with(config->admin_key) : NULL;
+    c->has_key = config->api_key;
+    c->cacert = config->cacert;
+    if (set_url(c, config->url, err)) return c;
     client_free(c);
     return NULL;
 }
 
 client *client_sibling(const client *c, const char *url, const char *api_key, errmsg *err) {
-    client *other = client_new(url, api_key, err);
+    if (api_key && strpbrk(api_key, "\r\n")) {
+        err_set(err, "the key holds a line ending");
+        return NULL;
+    }
+    client_config config = {.url = url, .api_key = api_key && *api_key ? api_key : NULL, .cacert = c->cacert};
+    client *other = client_new(&config, err);
     if (other) other->http2 = c->http2;
     return other;
 }
 
 void client_free(client *c) {
     curl_slist_free_all(c->headers);
+    curl_slist_free_all(c->admin_headers);
     free(c->url);
     free(c->shown_url);
     free(c);
@@ -87,13 +94,18 @@ bool client_is_local(const client *c) { return c->is_local; }
 
 void client_use_http2(client *c) { c->http2 = true; }
 
+static bool sends_admin_key(const client *c, const char *path) {
+    return c->admin_headers && (!strncmp(path, "/admin/", strlen("/admin/")) || !strcmp(path, "/reset_prefix_cache"));
+}
+
 CURL *client_transfer(const client *c, const char *path, char *detail) {
     CURL *transfer = curl_easy_init();
     CHECK(transfer);
     char *url = mem_printf("%s%s", c->url, path);
     curl_easy_setopt(transfer, CURLOPT_URL, url);
     free(url);
-    curl_easy_setopt(transfer, CURLOPT_HTTPHEADER, c->headers);
+    curl_easy_setopt(transfer, CURLOPT_HTTPHEADER, sends_admin_key(c, path) ? c->admin_headers : c->headers);
+    if (c->cacert) curl_easy_setopt(transfer, CURLOPT_CAINFO, c->cacert);
     curl_easy_setopt(transfer, CURLOPT_USERAGENT, "routerctl/" BALLAST_VERSION);
     curl_easy_setopt(transfer, CURLOPT_ERRORBUFFER, detail);
     curl_easy_setopt(transfer, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_TIMEOUT_S);
@@ -116,25 +128,31 @@ const char *client_error_message(const json_t *reply) {
     return NULL;
 }
 
+static const char *explain_refusal(const client *c, const char *path, long status, const json_t *reply) {
+    const char *code = json_string_value(json_object_get(json_object_get(reply, "error"), "code"));
+    if (status == 403) return "the server refused access";
+    if (sends_admin_key(c, path)) return "the server refused the admin key";
+    if (code && !strcmp(code, "invalid_admin_key")) return "the server wants its admin key; give --admin-key";
+    return c->has_key ? "the server refused the key" : "the server wants a key; give --api-key";
+}
+
 static outcome judge_status(const client *c, CURL *transfer, long status, const buf *body, errmsg *err) {
+    const char *url = NULL;
+    curl_easy_getinfo(transfer, CURLINFO_EFFECTIVE_URL, &url);
+    const char *path = url && !strncmp(url, c->url, strlen(c->url)) ? url + strlen(c->url) : "";
     json_t *reply = json_loadb(body->data, body->len, 0, NULL);
-    const char *message = client_error_message(reply);
+    const char *message = client_error_message(reply), *refusal = explain_refusal(c, path, status, reply);
     if (!message) message = body->len ? body->data : "no reason given";
     err_set(err, "HTTP %ld: %.*s", status, (int)MIN(strlen(message), 300), message);
     json_decref(reply);
     if (status == 401 || status == 403) {
-        const char *without_key =
-            status == 401 ? "the server wants a key; give --api-key" : "the server refused access";
-        err_prefix(err, "%s", c->has_key ? "the server refused the key" : without_key);
+        err_prefix(err, "%s", refusal);
         return OUTCOME_KEY_REFUSED;
     }
     if (status == 503) {
         err_prefix(err, "the server is not ready for requests");
         return OUTCOME_NOT_READY;
     }
-    const char *url = NULL;
-    curl_easy_getinfo(transfer, CURLINFO_EFFECTIVE_URL, &url);
-    const char *path = url && !strncmp(url, c->url, strlen(c->url)) ? url + strlen(c->url) : "";
     err_prefix(err, "%s%s", c->shown_url, path);
     return OUTCOME_FAILED;
 }
@@ -149,6 +167,8 @@ outcome client_judge(const client *c, CURL *transfer, CURLcode code, const char 
     if (code == CURLE_COULDNT_CONNECT)
         return fail(err, OUTCOME_UNREACHABLE, "cannot connect to %s; start the server, or name another with --url",
                     c->shown_url);
+    if (code == CURLE_PEER_FAILED_VERIFICATION && !c->cacert)
+        return fail(err, OUTCOME_UNREACHABLE, "%s: %s; --cacert names a private authority", c->shown_url, detail);
     if (code == CURLE_WRITE_ERROR)
         return fail(err, OUTCOME_FAILED, "the server's reply is over %d MiB", MAX_REPLY_BYTES >> 20);
     return fail(err, connected_us ? OUTCOME_FAILED : OUTCOME_UNREACHABLE, "%s: %s", c->shown_url,
@@ -161,9 +181,11 @@ static size_t collect(char *data, size_t size UNUSED, size_t n, void *context) {
     return body->len <= MAX_REPLY_BYTES ? n : 0;
 }
 
-outcome client_get_text(const client *c, const char *path, buf *body, errmsg *err) {
+/* A POST if there is something to post. */
+static outcome exchange(const client *c, const char *path, const char *posted, buf *body, errmsg *err) {
     char detail[CURL_ERROR_SIZE] = "";
     CURL *transfer = client_transfer(c, path, detail);
+    if (posted) curl_easy_setopt(transfer, CURLOPT_POSTFIELDS, posted);
     curl_easy_setopt(transfer, CURLOPT_TIMEOUT, (long)GET_TIMEOUT_S);
     curl_easy_setopt(transfer, CURLOPT_WRITEFUNCTION, collect);
     curl_easy_setopt(transfer, CURLOPT_WRITEDATA, body);
@@ -172,9 +194,14 @@ outcome client_get_text(const client *c, const char *path, buf *body, errmsg *er
     return result;
 }
 
-outcome client_get(const client *c, const char *path, json_type type, json_t **reply, errmsg *err) {
+outcome client_get_text(const client *c, const char *path, buf *body, errmsg *err) {
+    return exchange(c, path, NULL, body, err);
+}
+
+static outcome exchange_json(const client *c, const char *path, const char *posted, json_type type, json_t **reply,
+                             errmsg *err) {
     buf body = {0};
-    outcome result = client_get_text(c, path, &body, err);
+    outcome result = exchange(c, path, posted, &body, err);
     *reply = result ? NULL : json_loadb(body.data, body.len, 0, NULL);
     if (!result && (!*reply || json_typeof(*reply) != type)) {
         json_decref(*reply);
@@ -182,6 +209,18 @@ outcome client_get(const client *c, const char *path, json_type type, json_t **r
         result = fail(err, OUTCOME_FAILED, "%s%s did not answer with the expected JSON", c->shown_url, path);
     }
     buf_free(&body);
+    return result;
+}
+
+outcome client_get(const client *c, const char *path, json_type type, json_t **reply, errmsg *err) {
+    return exchange_json(c, path, NULL, type, reply, err);
+}
+
+outcome client_post(const client *c, const char *path, const json_t *body, json_t **reply, errmsg *err) {
+    char *text = json_dumps(body, JSON_COMPACT);
+    CHECK(text);
+    outcome result = exchange_json(c, path, text, JSON_OBJECT, reply, err);
+    free(text);
     return result;
 }
 

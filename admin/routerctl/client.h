@@ -24,7 +24,13 @@ typedef enum {
 
 typedef struct client client;
 
-client *client_new(const char *url, const char *api_key, errmsg *err); /* api_key may be NULL. */
+typedef struct {
+    const char *url;
+    const char *api_key, *admin_key; /* Either may be NULL. The admin key goes only to the admin routes. */
+    const char *cacert;              /* A PEM file of the authorities to trust, or NULL for the system's. */
+} client_config;
+
+client *client_new(const client_config *config, errmsg *err); /* cacert must outlive it. */
 /* Another server, reached with c's settings and none of its keys. */
 client *client_sibling(const client *c, const char *url, const char *api_key, errmsg *err);
 void client_free(client *c);
@@ -40,5 +46,6 @@ const char *client_error_message(const json_t *reply); /* NULL if the reply has 
 
 outcome client_get_text(const client *c, const char *path, buf *body, errmsg *err); /* The caller frees body. */
 outcome client_get(const client *c, const char *path, json_type type, json_t **reply, errmsg *err);
+outcome client_post(const client *c, const char *path, const json_t *body, json_t **reply, errmsg *err); /* Objects. */
 /* `wanted` as a JSON string, or if that is NULL the first model that the server lists. */
 outcome client_model(const client *c, const char *wanted, json_t **name, errmsg *err);

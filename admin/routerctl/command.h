@@ -21,4 +21,5 @@ typedef struct {
     outcome (*run)(const invocation *in, errmsg *err); /* Fills err unless the outcome is OUTCOME_OK. */
 } command;
 
-extern const command status_command, workers_command, chat_command, bench_command, replay_command;
+extern const command status_command, top_command, workers_command, requests_command, cancel_command, drain_command,
+    resume_command, cache_command, chat_command, bench_command, replay_command;

@@ -1,15 +1,18 @@
 /* routerctl: finds the command, parses its options and reports how it ended. */
 #include "admin/routerctl/command.h"
 #include "admin/routerctl/terminal.h"
+#include "common/secret.h"
 #include "common/util.h"
 
 #include <string.h>
 
-static const command *const commands[] = {&status_command, &workers_command, &chat_command, &bench_command,
-                                          &replay_command};
+static const command *const commands[] = {&status_command, &top_command,   &workers_command, &requests_command,
+                                          &cancel_command, &drain_command, &resume_command,  &cache_command,
+                                          &chat_command,   &bench_command, &replay_command};
 
 typedef struct {
-    const char *url, *api_key;
+    const char *url, *cacert;
+    const char *api_key, *api_key_file, *admin_key, *admin_key_file;
     bool json, version;
 } common_config;
 
@@ -17,8 +20,15 @@ static common_config config = {.url = "http://127.0.0.1:8000"};
 
 static const option common_options[] = {
     {"url", OPTION_TEXT, offsetof(common_config, url), "URL", "The server.", 0, 0},
-    {"api-key", OPTION_TEXT, offsetof(common_config, api_key), "KEY", "The key that the server was started with.", 0,
+    {"api-key", OPTION_TEXT, offsetof(common_config, api_key), "KEY", "One of the server's API keys.", 0, 0},
+    {"api-key-file", OPTION_TEXT, offsetof(common_config, api_key_file), "FILE",
+     "Its first key is used. With neither option, BALLAST_API_KEY is.", 0, 0},
+    {"admin-key", OPTION_TEXT, offsetof(common_config, admin_key), "KEY", "The server's admin key, if it has one.", 0,
      0},
+    {"admin-key-file", OPTION_TEXT, offsetof(common_config, admin_key_file), "FILE",
+     "Its first key is used. With neither option, BALLAST_ADMIN_KEY is.", 0, 0},
+    {"cacert", OPTION_TEXT, offsetof(common_config, cacert), "FILE", "PEM certificates to trust for an https:// URL.",
+     0, 0},
     {"json", OPTION_FLAG, offsetof(common_config, json), NULL, "Print JSON.", 0, 0},
     {"version", OPTION_FLAG, offsetof(common_config, version), NULL, "Print routerctl's version.", 0, 0},
     {0},
@@ -27,12 +37,13 @@ static const option_group common_groups[] = {{"Common options", common_options, 
 
 static void print_overview(FILE *out) {
     fputs("Usage: routerctl [--url URL] [--api-key KEY] COMMAND [--json]\n\n"
-          "Inspects, talks to and measures a Ballast server.\n\nCommands:\n",
+          "Inspects, operates, talks to and measures a Ballast server.\n\nCommands:\n",
           out);
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         fprintf(out, "  %-9s %s\n", commands[i]->name, commands[i]->summary);
     options_help(common_groups, out);
-    fputs("\nExit status: 0 success, 1 a request failed, 2 bad usage, 3 no connection, 4 not ready, 5 key refused.\n"
+    fputs("\nExit status: 0 success, 1 a request failed, 2 bad usage, 3 no connection,\n"
+          "4 not ready, 5 key refused.\n"
           "Run 'routerctl COMMAND --help' for a command's own options.\n",
           out);
 }
@@ -63,6 +74,28 @@ static outcome run_without_command(int argc, char **argv, errmsg *err) {
     return rest.help ? OUTCOME_OK : fail(err, OUTCOME_USAGE, "name a command");
 }
 
+/* An empty flag counts as absent, for scripts that pass a variable which may be unset. */
+static bool read_keys(const char *flag, const char *file, const char *name, const char *variable, secret_list *keys,
+                      errmsg *err) {
+    secret_source source = {.given = {.at = {flag}, .n = flag && *flag}, .file = file};
+    return secret_read_all(&source, name, variable, keys, err);
+}
+
+static client *open_client(errmsg *err) {
+    secret_list api = {0}, admin = {0};
+    client *c = NULL;
+    if (read_keys(config.api_key, config.api_key_file, "api-key", "BALLAST_API_KEY", &api, err) &&
+        read_keys(config.admin_key, config.admin_key_file, "admin-key", "BALLAST_ADMIN_KEY", &admin, err))
+        c = client_new(&(client_config){.url = config.url,
+                                        .api_key = api.n ? api.at[0] : NULL,
+                                        .admin_key = admin.n ? admin.at[0] : NULL,
+                                        .cacert = config.cacert},
+                       err);
+    secret_free_all(&api);
+    secret_free_all(&admin);
+    return c;
+}
+
 static outcome run_command(const command *cmd, int argc, char **argv, errmsg *err) {
     const option_group all_groups[] = {{"Options", cmd->options, cmd->config}, common_groups[0], {0}};
     const option_group *groups = cmd->options ? all_groups : common_groups;
@@ -75,7 +108,7 @@ static outcome run_command(const command *cmd, int argc, char **argv, errmsg *er
     }
     invocation in = {.json = config.json, .words = rest.words + 1, .n_words = rest.n_words - 1};
     if (in.n_words && !cmd->words) return fail(err, OUTCOME_USAGE, "%s takes no argument '%s'", cmd->name, in.words[0]);
-    if (!(in.client = client_new(config.url, config.api_key, err))) return OUTCOME_USAGE;
+    if (!(in.client = open_client(err))) return OUTCOME_USAGE;
     outcome result = cmd->run(&in, err);
     client_free(in.client);
     return result;

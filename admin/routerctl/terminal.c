@@ -2,8 +2,10 @@
 
 #include "common/util.h"
 
+#include <limits.h>
 #include <stdarg.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 #include <utf8proc.h>
 
@@ -27,14 +29,14 @@ static char *escaped(const char *text, size_t n, bool is_prose) {
 
 char *terminal_escape(const char *text) { return escaped(text, strlen(text), false); }
 
-static bool takes_escapes(FILE *out) {
+bool terminal_takes_escapes(FILE *out) {
     const char *kind = getenv("TERM");
     return isatty(fileno(out)) && !(kind && !strcmp(kind, "dumb"));
 }
 
 void terminal_print_prose(FILE *out, const char *text, size_t n, bool dim) {
     char *safe = escaped(text, n, true);
-    fprintf(out, dim && takes_escapes(out) && !getenv("NO_COLOR") ? "\033[2m%s\033[0m" : "%s", safe);
+    fprintf(out, dim && terminal_takes_escapes(out) && !getenv("NO_COLOR") ? "\033[2m%s\033[0m" : "%s", safe);
     fflush(out);
     free(safe);
 }
@@ -52,7 +54,13 @@ void terminal_print_json(const json_t *value) {
 }
 
 void terminal_progress(const char *text) {
-    if (takes_escapes(stderr)) fprintf(stderr, "\r%s\033[K", text);
+    if (terminal_takes_escapes(stderr)) fprintf(stderr, "\r%s\033[K", text);
+}
+
+terminal_size terminal_measure(void) {
+    struct winsize size = {0};
+    ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
+    return (terminal_size){size.ws_col ? size.ws_col : INT_MAX, size.ws_row ? size.ws_row : INT_MAX};
 }
 
 void table_add(table *t, const char *format, ...) {
@@ -72,27 +80,67 @@ void table_add_titles(table *t, const char *titles) {
     }
 }
 
-static int width_of(const char *cell) {
+enum { GAP = 2, DROPPED = -1, MIN_FOLDED_WIDTH = 16 };
+
+static int width_of(const char *text, size_t n) {
     int width = 0;
-    for (int32_t code; *cell; width += utf8proc_charwidth(code))
-        cell += utf8proc_iterate((const uint8_t *)cell, -1, &code);
+    const char *end = text + n;
+    for (int32_t code; text < end; width += utf8proc_charwidth(code))
+        text += utf8proc_iterate((const uint8_t *)text, -1, &code);
     return width;
 }
 
-void table_print(table *t) {
+static void drop_spare_columns(const char *spare, int *widths, int max_width) {
+    int n_columns = (int)strlen(spare), total = -GAP;
+    for (int i = 0; i < n_columns; i++) total += widths[i] + GAP;
+    for (int turn = '1'; turn <= '9'; turn++)
+        for (int i = n_columns; i-- && total > max_width;)
+            if (spare[i] == turn) {
+                total -= widths[i] + GAP;
+                widths[i] = DROPPED;
+            }
+}
+
+static void write_folded(const char *text, int indent, int max_width, buf *out) {
+    int room = max_width - indent < MIN_FOLDED_WIDTH ? INT_MAX : max_width - indent;
+    for (int used = 0; *text;) {
+        size_t n_spaces = strspn(text, " "), n = n_spaces + strcspn(text + n_spaces, " ");
+        if (used && used + width_of(text, n) > room) {
+            buf_printf(out, "\n%*s", indent, "");
+            text += n_spaces;
+            n -= n_spaces;
+            used = 0;
+        }
+        buf_add(out, text, n);
+        used += width_of(text, n);
+        text += n;
+    }
+}
+
+static void write_row(const table *t, char *const *cells, const int *widths, int max_width, buf *out) {
+    int last = (int)strlen(t->align) - 1, indent = 0;
+    while (widths[last] == DROPPED) last--;
+    for (int i = 0; i <= last; i++) {
+        if (widths[i] == DROPPED) continue;
+        int padding = widths[i] - width_of(cells[i], strlen(cells[i])), before = t->align[i] == 'r' ? padding : 0;
+        buf_printf(out, "%*s", before, "");
+        if (i == last)
+            write_folded(cells[i], indent, max_width, out);
+        else
+            buf_printf(out, "%s%*s", cells[i], padding - before + GAP, "");
+        indent += widths[i] + GAP;
+    }
+    buf_putc(out, '\n');
+}
+
+void table_write(table *t, int max_width, buf *out) {
     size_t n_columns = strlen(t->align);
     int *widths = mem_zalloc(n_columns, sizeof *widths);
     for (size_t i = 0; i < t->cells.n; i++)
-        widths[i % n_columns] = MAX(widths[i % n_columns], width_of(t->cells.at[i]));
-    for (size_t i = 0; i < t->cells.n; i++) {
-        size_t column = i % n_columns;
-        int padding = widths[column] - width_of(t->cells.at[i]), before = t->align[column] == 'r' ? padding : 0;
-        printf("%*s%s", before, "", t->cells.at[i]);
-        if (column + 1 < n_columns)
-            printf("%*s", padding - before + 2, "");
-        else
-            putchar('\n');
-    }
+        widths[i % n_columns] = MAX(widths[i % n_columns], width_of(t->cells.at[i], strlen(t->cells.at[i])));
+    if (t->spare) drop_spare_columns(t->spare, widths, max_width);
+    for (size_t i = 0; i + n_columns <= t->cells.n; i += n_columns)
+        write_row(t, t->cells.at + i, widths, max_width, out);
     free(widths);
     table_free(t);
 }
@@ -100,4 +148,11 @@ void table_print(table *t) {
 void table_free(table *t) {
     for (size_t i = 0; i < t->cells.n; i++) free(t->cells.at[i]);
     free(t->cells.at);
+}
+
+void table_print(table *t) {
+    buf text = {0};
+    table_write(t, terminal_measure().columns, &text);
+    if (text.len) fputs(text.data, stdout);
+    buf_free(&text);
 }

@@ -15,13 +15,23 @@ void terminal_print_json(const json_t *value);
 /* Replaces the line of progress on standard error, if that is a terminal. "" removes it. */
 void terminal_progress(const char *text);
 
-/* Columns as wide as their cells. */
+typedef struct {
+    int columns, rows;
+} terminal_size;
+
+terminal_size terminal_measure(void); /* Of standard output; INT_MAX each way if that is no terminal. */
+bool terminal_takes_escapes(FILE *out);
+
+/* Columns as wide as their cells. A table too wide for the terminal loses its spare columns, and then has its last
+ * column folded between words. */
 typedef struct {
     const char *align; /* 'l' or 'r' for each column. */
+    const char *spare; /* NULL, or a character for each column: '1' goes first, then '2', and '-' never. */
     VEC(char *) cells; /* Row by row. */
 } table;
 
 void table_add(table *t, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void table_add_titles(table *t, const char *titles); /* Separated by |. */
-void table_print(table *t);                          /* And frees its cells. */
+void table_write(table *t, int max_width, buf *out); /* Both free its cells. */
+void table_print(table *t);
 void table_free(table *t);

@@ -12,9 +12,9 @@ from rig import BUILD
 
 ROUTERCTL = BUILD / "bin/routerctl"
 HOSTILE = "a\x1b]0;title\x07\x9b2J\x00b"
-POOL = {"pages": 4096, "reserved": 1024, "cached": 2048, "page_bytes": 1 << 16}
+POOL = {"pages": 4096, "reserved": 1024, "headroom": 3072, "cached": 2048, "page_bytes": 1 << 16}
 WORKER = {"id": "3f9c", "host": "box", "pid": 4242, "state": "ready", "device": "cpu", "running": 8, "pool": POOL}
-STATUS = {"state": "ready", "uptime_seconds": 3725, "model": {"name": "m", "max_model_len": 4096}, "pool": POOL}
+STATUS = {"state": "ready", "uptime_seconds": 3725, "models": [{"name": "m", "max_model_len": 4096}], "pool": POOL}
 DONE = b"data: [DONE]\n\n"
 
 

@@ -14,7 +14,9 @@ import pytest
 from scripted import HOSTILE, ROUTERCTL, WORKER, answer, delta, event, routerctl, usage
 
 
-@pytest.mark.parametrize("command", ["status", "workers", "chat", "bench"])
+@pytest.mark.parametrize(
+    "command", ["status", "top", "workers", "requests", "cancel", "drain", "resume", "cache", "chat", "bench"]
+)
 def test_help(command):
     assert f"  {command} " in routerctl("--help").stdout
     assert routerctl(command, "--help").stdout.startswith(f"Usage: routerctl {command}")
@@ -77,8 +79,8 @@ def test_status_and_workers(mock):
     assert "up 1:02:05" in text
     assert "25% reserved, 50% cached" in text
     assert mock.run("workers").stdout.splitlines() == [
-        "ID    HOST   PID  STATE  DEVICE  RUNNING  WAITING     POOL  RESERVED  CACHED  MODEL",
-        "3f9c  box   4242  ready  cpu           8        0  256 MiB       25%     50%  -",
+        "ID    HOST   PID  STATE  DEVICE  RUNNING  WAITING     POOL  HEADROOM  CACHED  MODEL",
+        "3f9c  box   4242  ready  cpu           8        0  256 MiB       75%     50%  -",
     ]
     for url in mock.url + "/", mock.url + "/v1/", mock.url.removeprefix("http://"):
         assert json.loads(routerctl("workers", "--json", "--url", url).stdout) == [WORKER]
@@ -97,12 +99,15 @@ def test_server_text_never_drives_the_terminal(mock):
     mock.pages["/v1/models"] = (200, {"data": [{"id": name}]})
     mock.pages["/admin/workers"] = (200, [{"host": name}])
     mock.pages["/admin/status"] = (200, {"state": name})
+    mock.pages["/admin/requests"] = (200, [{"request_id": name}])
+    mock.pages["/admin/cache"] = (200, {"workers": [{"id": name}]})
     scripts = [
         lambda _: [delta("stop", reasoning=HOSTILE, content=HOSTILE), usage(1)],
         lambda _: (500, name.encode() + b"\x9b"),
         lambda _: [event({"error": {"message": name}})],
     ]
     commands = [["status"], ["workers"], ["chat", "hi"], ["bench", "--concurrency=1", "--requests=1", "--warmup=0"]]
+    commands += [["requests"], ["cache"]]
     for mock.script, command, form in itertools.product(scripts, commands, ["--json", "--no-json"]):
         result = mock.run(*command, form)
         output = result.stdout + result.stderr

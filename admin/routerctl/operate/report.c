@@ -1,0 +1,61 @@
+#include "admin/routerctl/operate/report.h"
+
+#include "common/util.h"
+
+#include <string.h>
+
+static const json_t *follow(const json_t *object, const char *path) {
+    for (const char *dot; (dot = strchr(path, '.')); path = dot + 1)
+        object = json_object_getn(object, path, (size_t)(dot - path));
+    return json_object_get(object, path);
+}
+
+const char *report_text(const json_t *object, const char *path) {
+    const char *text = json_string_value(follow(object, path));
+    return text ? text : "-";
+}
+
+double report_number(const json_t *object, const char *path) { return json_number_value(follow(object, path)); }
+
+double report_percent(const json_t *object, const char *part, const char *whole) {
+    return report_number(object, whole) > 0 ? 100 * report_number(object, part) / report_number(object, whole) : 0;
+}
+
+report_word report_duration(double seconds) {
+    long long s = (long long)MIN(MAX(seconds, 0), 1e12);
+    report_word word;
+    snprintf(word.text, sizeof word.text, "%lld:%02lld:%02lld", s / 3600, s / 60 % 60, s % 60);
+    return word;
+}
+
+report_word report_size(double n_bytes) {
+    report_word word;
+    if (n_bytes < 10 * GIB)
+        snprintf(word.text, sizeof word.text, "%.0f MiB", n_bytes / MIB);
+    else
+        snprintf(word.text, sizeof word.text, "%.1f GiB", n_bytes / GIB);
+    return word;
+}
+
+outcome report_show(const invocation *in, const char *path, json_type type, void (*print)(const json_t *report),
+                    errmsg *err) {
+    json_t *report;
+    outcome result = client_get(in->client, path, type, &report, err);
+    if (!result) (in->json ? terminal_print_json : print)(report);
+    json_decref(report);
+    return result;
+}
+
+outcome report_order(const invocation *in, const char *path, const char *field, const char *value, json_t *more,
+                     json_t **reply, errmsg *err) {
+    *reply = NULL;
+    json_t *body = json_pack("{s:s*}", field, value);
+    if (!body || (value && !json_object_size(body))) {
+        json_decref(body);
+        return fail(err, OUTCOME_USAGE, "'%s' is not valid UTF-8", value);
+    }
+    if (more) json_object_update(body, more);
+    outcome result = client_post(in->client, path, body, reply, err);
+    json_decref(body);
+    return result;
+}

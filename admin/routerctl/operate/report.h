@@ -1,0 +1,29 @@
+/* Reads and shows what the admin routes report. A field that is missing shows as "-" or 0.
+ * A path such as "pool.pages" leads through nested objects. */
+#pragma once
+
+#include "admin/routerctl/command.h"
+#include "admin/routerctl/terminal.h"
+
+const char *report_text(const json_t *object, const char *path);
+double report_number(const json_t *object, const char *path);
+double report_percent(const json_t *object, const char *part, const char *whole);
+
+typedef struct {
+    char text[32];
+} report_word;
+
+report_word report_duration(double seconds); /* H:MM:SS */
+report_word report_size(double n_bytes);
+
+/* Fetches a route's report, and prints it as JSON or through `print`. */
+outcome report_show(const invocation *in, const char *path, json_type type, void (*print)(const json_t *report),
+                    errmsg *err);
+/* Posts {field: value}, with the members of `more` if that is not NULL. A NULL value is left out. */
+outcome report_order(const invocation *in, const char *path, const char *field, const char *value, json_t *more,
+                     json_t **reply, errmsg *err);
+
+/* Rows of two columns, which `status` and `top` share. */
+void report_add_state(table *t, const json_t *status);
+void report_add_load(table *t, const json_t *status);
+table report_workers(const json_t *workers);
