@@ -137,10 +137,9 @@ struct fleet_job {
 
     /* The owner may read these. */
     enum { FLEET_JOB_OUTSIDE, FLEET_JOB_QUEUED, FLEET_JOB_RETURNED, FLEET_JOB_ASSIGNED, FLEET_JOB_DOOMED } state;
-    fleet_worker *worker; /* While it is assigned. */
-    bool started, paused; /* Started at that worker. */
-    const char
-        *fingerprint; /* Of its latest output; set before the first is handed over. Lasts as long as the fleet. */
+    fleet_worker *worker;    /* While it is assigned. */
+    bool started, paused;    /* Started at that worker. */
+    const char *fingerprint; /* Of its latest output, from the first on. It lasts as long as the fleet. */
     id_vec emitted;
     uint32_t n_failovers;
 

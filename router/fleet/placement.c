@@ -55,8 +55,10 @@ static bool has_room(const fleet_worker *w, const outlook *o) {
             o->waiting_tokens < (uint64_t)STEPS_OF_WAITING_WORK * w->limits.step_tokens);
 }
 
+/* Room at a worker that does not suit the jobs in line must not empty the whole queue onto another. */
 static bool is_open(const fleet_worker *w, const outlook *o) {
-    return !o->has_suspect && w->claimant != PB__CLAIMANT__ANOTHER_ROUTER;
+    return !o->has_suspect && w->claimant != PB__CLAIMANT__ANOTHER_ROUTER &&
+           o->n_waiting < MAX(w->limits.max_seqs, FLEET_MIN_WAITING);
 }
 
 static bool is_quiet(const fleet_worker *w) { return w->silent_ticks > QUIET_TICKS; }

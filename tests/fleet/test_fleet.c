@@ -263,6 +263,19 @@ TEST(a_long_prompt_goes_to_a_long_context) {
     world_free(w);
 }
 
+TEST(an_idle_worker_that_suits_nobody_leaves_the_queue_in_the_router) {
+    open_world(0, HOUR_NS);
+    replica_kind brief = small;
+    brief.max_model_len = 100;
+    add_replicas(1, &brief);
+    add_replicas(1, &small);
+    send_many(200, 0, 200, 500);
+    world_run(w, 2 * SECOND_NS);
+    assert_int_equal(totals().queued, 200 - 2 * small.sched.max_seqs);
+    finish_all();
+    world_free(w);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_burst_fills_a_batch_at_once_but_not_a_small_pool),
@@ -277,6 +290,7 @@ int main(void) {
         cmocka_unit_test(models_queue_apart_and_one_without_workers_is_dropped),
         cmocka_unit_test(a_prompt_runs_under_the_template_that_worded_it),
         cmocka_unit_test(a_long_prompt_goes_to_a_long_context),
+        cmocka_unit_test(an_idle_worker_that_suits_nobody_leaves_the_queue_in_the_router),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -13,6 +13,7 @@ typedef struct {
     int n_finished, n_errors, n_steps;
     Pb__Load load;
     Pb__Phase phase;
+    Pb__Claimant claimant;
     bool stopping;
 } hearing;
 
@@ -26,6 +27,7 @@ static void hear(void *context UNUSED, link_peer to, const Pb__ToRouter *message
     hearing *h = &heard[to];
     if (message->body_case == PB__TO_ROUTER__BODY_STATUS) {
         h->phase = message->status->phase;
+        h->claimant = message->status->claimant;
         h->stopping = message->status->stopping;
     }
     if (message->body_case != PB__TO_ROUTER__BODY_STEP) return;
@@ -186,6 +188,20 @@ TEST(a_stop_waits_for_its_requests_and_cannot_be_resumed) {
     assert_true(switchboard_has_stopped(board, now_ns + SECOND_NS));
 }
 
+TEST(a_claim_has_one_holder_and_lapses_only_when_no_renewal_can_be_waiting) {
+    say(A, PB__TO_WORKER__BODY_CLAIM, NULL);
+    say(B, PB__TO_WORKER__BODY_CLAIM, NULL);
+    pass(10 * LINK_CLAIM_MS);
+    say(A, PB__TO_WORKER__BODY_CLAIM, NULL);
+    switchboard_caught_up(board, now_ns);
+    pass(LINK_CLAIM_MS);
+    assert_int_equal(heard[A].claimant, PB__CLAIMANT__THIS_ROUTER);
+    assert_int_equal(heard[B].claimant, PB__CLAIMANT__ANOTHER_ROUTER);
+    switchboard_caught_up(board, now_ns);
+    pass(0);
+    assert_int_equal(heard[B].claimant, PB__CLAIMANT__NOBODY);
+}
+
 #define BOARD_TEST(name) cmocka_unit_test_setup_teardown(name, start, stop)
 
 int main(void) {
@@ -207,6 +223,7 @@ int main(void) {
         BOARD_TEST(one_refusal_leaves_the_other_router_served),
         BOARD_TEST(a_drain_is_told_to_all_and_any_router_can_end_it),
         BOARD_TEST(a_stop_waits_for_its_requests_and_cannot_be_resumed),
+        BOARD_TEST(a_claim_has_one_holder_and_lapses_only_when_no_renewal_can_be_waiting),
     };
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     for (int i = 0; i < N_ROUTERS; i++) job_free(&jobs[i]), job_free(&alone[i]);
