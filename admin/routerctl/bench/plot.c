@@ -58,7 +58,7 @@ static void write_mark(const plot *p, const mark *m, double top, buf *out) {
     if (has_whisker) buf_printf(out, "<path class=\"whisker\" d=\"M%.1f %.1fV%.1fm-5 0h10\"/>", x, y, peak);
     if (width < WIDTH_OF_A_NUMBER * (1 + has_whisker)) return;
     buf_printf(out, "<text x=\"%.1f\" y=\"%.1f\">%.*f", x, peak - 4, m->value < 100, m->value);
-    if (has_whisker) buf_printf(out, " / %.*f", m->reach < 100, m->reach);
+    if (has_whisker) buf_printf(out, "/%.*f", m->reach < 100, m->reach);
     buf_puts(out, "</text>");
 }
 
