@@ -6,13 +6,13 @@
 #include <stdatomic.h>
 
 /* A longer spin only keeps a core from the preempted thread that is being waited for. */
-#define EVENT_SPIN_NS (MS_NS / 5)
+#define TALLY_SPIN_NS (MS_NS / 5)
 
 typedef struct {
     atomic_uint value, n_sleepers;
     char gap[64]; /* Keeps what follows off its cache line. */
-} event;
+} tally;
 
-void event_advance(event *e, unsigned n);
+void tally_advance(tally *t, unsigned n);
 /* Returns the value once it is no longer `old`. Spins for about spin_ns, and then sleeps. */
-unsigned event_await(event *e, unsigned old, uint64_t spin_ns);
+unsigned tally_await(tally *t, unsigned old, uint64_t spin_ns);
