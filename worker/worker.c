@@ -23,6 +23,7 @@ typedef struct {
     device dev;
     engine *engine;
     char id[16], host[HOST_NAME_MAX + 1];
+    uint32_t follower_pids[OP_MAX_RANKS];
     int step_timeout_seconds;
     atomic_uint n_advances; /* Turns of the loop that ran a step, or had no work. */
     sem_t is_over;
@@ -132,6 +133,9 @@ static Pb__Status make_identity(worker *w) {
     identity.host = w->host;
     identity.pid = (uint32_t)getpid();
     identity.device = w->dev.info.name;
+    identity.follower_pids = w->follower_pids;
+    for (int rank = 1; rank < ranks_count(w->dev.ranks); rank++)
+        w->follower_pids[identity.n_follower_pids++] = (uint32_t)ranks_pid(w->dev.ranks, rank);
     return identity;
 }
 

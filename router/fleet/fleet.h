@@ -14,6 +14,7 @@
 
 enum {
     FLEET_TICK_MS = 250,
+    FLEET_MAX_FOLLOWERS = 7,
     FLEET_SILENT_TICKS = 12, /* A worker that says nothing for this long is lost. */
     FLEET_MIN_WAITING = 2,   /* Even a full worker has this many jobs in hand, to start the moment it can. */
     FLEET_PROOF_OUTPUTS = 4, /* A job that gets this many outputs with tokens from a worker is not what kills them. */
@@ -87,6 +88,7 @@ struct fleet_worker {
     bool stopping; /* It drains in order to exit. */
     char *id, *host, *device;
     uint32_t pid;
+    uint32_t n_followers, follower_pids[FLEET_MAX_FOLLOWERS]; /* The other ranks of its replica. */
     Pb__Load load;       /* Over all routers. Its headroom is pages - reserved_pages. */
     served_model *model; /* NULL until its card arrives. It may be shared with workers of other limits. */
     fleet_limits limits;

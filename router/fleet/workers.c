@@ -96,6 +96,8 @@ static void introduce(fleet *f, link_peer peer, const Pb__Status *status) {
     w->host = mem_printf("%.255s", status->host);
     w->device = mem_printf("%.255s", status->device);
     w->claimant = status->claimant;
+    for (; w->n_followers < MIN(status->n_follower_pids, FLEET_MAX_FOLLOWERS); w->n_followers++)
+        w->follower_pids[w->n_followers] = status->follower_pids[w->n_followers];
     w->id_hash = XXH3_64bits(w->id, strlen(w->id));
     w->cached.salt = f->config.seed;
     if (status->load) w->load = *status->load;

@@ -40,6 +40,7 @@ const command workers_command = {
     .summary = "List the worker processes.",
     .details = "HEADROOM is the share of the page pool that is promised to no request.\n"
                "CACHED is the part of the pool that holds only prefixes for reuse.\n"
+               "The ranks of a tensor-parallel replica have a row each, and one ID.\n"
                "A narrow terminal shows fewer columns. --json prints an array.",
     .run = run_workers,
 };

@@ -102,10 +102,11 @@ static void write_worker_start(const fleet_worker *w, buf *out) {
     buf_putc(out, '}');
 }
 
-static void write_worker(const fleet_worker *w, buf *out) {
+static void write_rank(const fleet_worker *w, uint32_t rank, buf *out) {
     write_worker_start(w, out);
     json_out_member(out, ",\"host\":", w->host);
-    write_count(out, ",\"pid\":", w->pid);
+    write_count(out, ",\"rank\":", rank);
+    write_count(out, ",\"pid\":", rank ? w->follower_pids[rank - 1] : w->pid);
     json_out_member(out, ",\"state\":", fleet_worker_state_name(w->state));
     json_out_member(out, ",\"device\":", w->device);
     json_out_member(out, ",\"fingerprint\":", w->model ? w->model->card->fingerprint : NULL);
@@ -114,6 +115,14 @@ static void write_worker(const fleet_worker *w, buf *out) {
     write_count(out, ",\"steps\":", w->load.steps);
     write_count(out, ",\"parks\":", w->load.parks);
     buf_putc(out, '}');
+}
+
+/* An object for each process. A replica's ranks run the same requests, and take orders under one id. */
+static void write_worker(const fleet_worker *w, buf *out) {
+    for (uint32_t rank = 0; rank <= w->n_followers; rank++) {
+        if (rank) buf_putc(out, ',');
+        write_rank(w, rank, out);
+    }
 }
 
 static void write_each_worker(const fleet *f, void (*write)(const fleet_worker *w, buf *out), buf *out) {
