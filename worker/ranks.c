@@ -21,7 +21,7 @@
 
 enum { BEAT_MS = 250, FROZEN_BEATS = 12, LEADER_FD = 3, MAX_PIECES = 4 };
 
-/* What a follower shows the leader, in memory that they share. */
+/* What a rank shows the others, in memory that they share. */
 typedef struct {
     atomic_uint n_beats;
     atomic_bool failed;
@@ -48,6 +48,10 @@ pid_t ranks_pid(const ranks *r, int follower) { return r->pids[follower]; }
 
 /* ---- Life and death ---- */
 
+static void log_frozen(int rank) {
+    log_error("rank %d has been frozen for %d s; ending the replica", rank, FROZEN_BEATS * BEAT_MS / 1000);
+}
+
 /* The watcher and the main thread may both get here. The lock lets one of them speak. */
 __attribute__((noreturn)) static void end_replica(ranks *r, int follower, bool frozen) {
     pthread_mutex_lock(&r->ending);
@@ -56,7 +60,7 @@ __attribute__((noreturn)) static void end_replica(ranks *r, int follower, bool f
     if (s->failed)
         log_error("rank %d: %s", follower, s->failure.text);
     else if (frozen)
-        log_error("rank %d has been frozen for %d s; ending the replica", follower, FROZEN_BEATS * BEAT_MS / 1000);
+        log_frozen(follower);
     else if (waitpid(r->pids[follower], &status, 0) > 0 && WIFSIGNALED(status))
         log_error("rank %d died (%s); ending the replica", follower, strsignal(WTERMSIG(status)));
     else
@@ -69,28 +73,41 @@ __attribute__((noreturn)) static void link_broke(ranks *r, int peer) {
     end_replica(r, peer, false);
 }
 
-/* It counts its own ticks, not the clock's, so a replica that was suspended as a whole goes on. A follower that could
- * not start is given as long as a frozen one: the leader most likely fails too, and returns the error to its caller. */
-static void *watch(void *context) {
+/* A watcher counts its own beats, not the clock's, so a replica that was suspended as a whole goes on. */
+typedef struct {
+    unsigned n_beats, n_missed;
+} pulse;
+
+static bool is_frozen(pulse *last, const sign *s) {
+    unsigned n_beats = s->n_beats;
+    *last = (pulse){n_beats, n_beats == last->n_beats ? last->n_missed + 1 : 0};
+    return last->n_missed >= FROZEN_BEATS;
+}
+
+/* A follower that could not start is given as long as a frozen one: the leader most likely fails too, and returns the
+ * error to its caller. */
+static void *watch_followers(void *context) {
     ranks *r = context;
     struct pollfd ends[OP_MAX_RANKS] = {{r->stop, POLLIN, 0}};
-    unsigned n_beats[OP_MAX_RANKS] = {0}, n_missed[OP_MAX_RANKS] = {0};
+    pulse pulses[OP_MAX_RANKS] = {0};
     for (int i = 1; i < r->n_ranks; i++) ends[i].fd = r->links[i];
     while (poll(ends, r->n_ranks, BEAT_MS) <= 0 || !ends[0].revents) {
+        r->signs[0].n_beats++;
         for (int i = 1; i < r->n_ranks; i++) {
             if (ends[i].revents && (r->started || !r->signs[i].failed)) end_replica(r, i, false);
             if (ends[i].revents) ends[i].fd = -1;
-            n_missed[i] = r->signs[i].n_beats == n_beats[i] ? n_missed[i] + 1 : 0;
-            n_beats[i] = r->signs[i].n_beats;
-            if (n_missed[i] >= FROZEN_BEATS) end_replica(r, i, true);
+            if (is_frozen(&pulses[i], &r->signs[i])) end_replica(r, i, true);
         }
     }
     return NULL;
 }
 
-static void *beat(void *context) {
-    for (sign *own = context; !own->failed; usleep(BEAT_MS * 1000)) own->n_beats++;
-    return NULL;
+static void *watch_leader(void *context) {
+    ranks *r = context;
+    for (pulse leader = {0}; !is_frozen(&leader, &r->signs[0]); usleep(BEAT_MS * 1000)) r->signs[r->rank].n_beats++;
+    log_frozen(0);
+    kill(r->pids[0], SIGKILL);
+    _exit(EXIT_FAILURE);
 }
 
 static pthread_t start_thread(void *(*fn)(void *), void *context) {
@@ -104,24 +121,24 @@ static pthread_t start_thread(void *(*fn)(void *), void *context) {
 }
 
 /* A signal for the whole process group is the leader's to act on: it may want to drain first. */
-static void become_follower(ranks *r, int rank, int link, pid_t leader) {
+static void become_follower(ranks *r, int rank, int link) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (getppid() != leader) _exit(EXIT_SUCCESS);
+    if (getppid() != r->pids[0]) _exit(EXIT_SUCCESS);
     prctl(PR_SET_NAME, "ballast-rank");
     for (const int *number = (const int[]){SIGTERM, SIGINT, SIGHUP, 0}; *number; number++) signal(*number, SIG_IGN);
     r->rank = rank;
     r->links[0] = dup2(link, LEADER_FD);
     closefrom(LEADER_FD + 1);
     log_setup("rank", LOG_LEVEL_ERROR);
-    start_thread(beat, &r->signs[rank]);
+    start_thread(watch_leader, r);
 }
 
 static bool fork_follower(ranks *r) {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return false;
-    pid_t leader = getpid(), pid = fork();
+    pid_t pid = fork();
     if (!pid) {
-        become_follower(r, r->n_ranks, ends[1], leader);
+        become_follower(r, r->n_ranks, ends[1]);
         return true;
     }
     close(ends[1]);
@@ -136,7 +153,8 @@ static bool fork_follower(ranks *r) {
 
 ranks *ranks_fork(int n_ranks, errmsg *err) {
     ranks *r = mem_zalloc(1, sizeof *r);
-    *r = (ranks){.n_ranks = 1, .stop = eventfd(0, EFD_CLOEXEC), .ending = PTHREAD_MUTEX_INITIALIZER};
+    *r =
+        (ranks){.n_ranks = 1, .pids = {getpid()}, .stop = eventfd(0, EFD_CLOEXEC), .ending = PTHREAD_MUTEX_INITIALIZER};
     r->signs = mmap(NULL, OP_MAX_RANKS * sizeof *r->signs, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     bool ok = r->stop >= 0 && r->signs != MAP_FAILED;
     while (ok && !r->rank && r->n_ranks < n_ranks) ok = fork_follower(r);
@@ -147,7 +165,7 @@ ranks *ranks_fork(int n_ranks, errmsg *err) {
     }
     r->n_ranks = n_ranks;
     r->watching = !r->rank;
-    if (r->watching) r->watcher = start_thread(watch, r);
+    if (r->watching) r->watcher = start_thread(watch_followers, r);
     return r;
 }
 

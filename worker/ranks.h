@@ -1,8 +1,8 @@
 /* The processes of one tensor-parallel replica. Rank 0, the leader, forks the followers and has a socket to each.
  *
  * The replica lives and dies as one. When a follower dies, or is frozen for 3 s, the leader says so and exits with one
- * of worker.h's statuses, from whatever it was waiting in. When the leader goes, the kernel kills the followers. So no
- * message can fail to arrive.
+ * of worker.h's statuses, from whatever it was waiting in. The followers kill a leader that is frozen for as long, and
+ * when the leader goes the kernel kills them. So no message can fail to arrive.
  *
  * NULL stands for a replica of one process. One thread uses the ranks, and it outlives them. */
 #pragma once

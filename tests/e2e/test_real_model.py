@@ -40,12 +40,14 @@ def test_eight_clients_get_right_answers(real):
     assert all(city in answer for city, answer in zip(CAPITALS.values(), answers, strict=False)), answers
 
 
-def test_its_logits_match_transformers(real):
+@pytest.mark.parametrize("n_ranks", [1, 2])
+def test_its_logits_match_transformers(real, n_ranks):
     command = [
         BALLAST,
         "parity",
         MODEL,
         "--device=cpu",
+        f"--tensor-parallel-size={n_ranks}",
         "--reference",
         ROOT / "tests/fixtures/smollm2/reference.safetensors",
     ]

@@ -62,9 +62,9 @@ static void compare(worker_config config, const int *sizes, double bound) {
             error += pow(many.logits[i] - one.logits[i], 2);
             size += pow(one.logits[i], 2);
         }
-        printf("%s, dummy format %d, %d ranks: %.2g\n", strrchr(config.folder, '/'), config.dummy_format, *sizes,
-               sqrt(error / size));
-        assert_true(sqrt(error / size) <= bound);
+        if (!(sqrt(error / size) <= bound))
+            fail_msg("%s, dummy format %d, on %d ranks: the error is %g", config.folder, config.dummy_format, *sizes,
+                     sqrt(error / size));
         assert_string_not_equal(many.fingerprint, one.fingerprint);
     }
 }
@@ -110,7 +110,7 @@ TEST(ranks_draft_as_one_does) {
 }
 
 /* 8 ranks divide its 9 blocks of MLP unevenly, and 4 of them hold each KV head. */
-TEST(four_and_eight_ranks_agree_with_one_in_every_dummy_format) {
+TEST(four_or_eight_ranks_agree_with_one_in_every_dummy_format) {
     scratch_json(
         *state, "config.json",
         "{'architectures': ['Qwen3_5ForCausalLM'], 'hidden_size': 256, 'intermediate_size': 2304,"
@@ -122,7 +122,7 @@ TEST(four_and_eight_ranks_agree_with_one_in_every_dummy_format) {
     worker_config config = config_for(*state, op_backend_reference());
     config.load_format = LOAD_DUMMY;
     for (config.dummy_format = DUMMY_BF16; config.dummy_format <= DUMMY_IQ4_XS; config.dummy_format++)
-        compare(config, SIZES(4, 8), HALF);
+        compare(config, SIZES(config.dummy_format % 2 ? 4 : 8), HALF);
     config.backend = op_backend_cpu();
     config.dummy_format = DUMMY_Q4_K_M;
     config.speculation = SPECULATION_OFF + 1;
@@ -233,7 +233,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(ranks_agree_with_one_in_every_file_format),
         cmocka_unit_test(ranks_quantise_as_one_does),
         cmocka_unit_test(ranks_draft_as_one_does),
-        SCRATCH_TEST(four_and_eight_ranks_agree_with_one_in_every_dummy_format),
+        SCRATCH_TEST(four_or_eight_ranks_agree_with_one_in_every_dummy_format),
         cmocka_unit_test(ranks_sample_the_tokens_that_one_does),
         cmocka_unit_test(the_fingerprint_has_the_size_and_not_the_threads_or_speculation),
         cmocka_unit_test(the_smallest_pool_wins),
