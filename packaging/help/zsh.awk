@@ -22,9 +22,9 @@ function specifications(c,    i, all, help) {
 }
 
 END {
-    printf "#compdef %s\n\nlocal curcontext=$curcontext state line\nlocal -a commands=(\n", program
+    printf "#compdef %s\n\nlocal curcontext=$curcontext state line\nlocal -a subcommands=(\n", program
     for (c = 1; c <= n_commands; c++) print "    " quote(command[c] ":" first_sentence(summary[c]))
-    printf ")\n_arguments -C%s '1: :{_describe command commands}' '*:: :->arguments' && return\n", specifications(0)
+    printf ")\n_arguments -C%s '1: :{_describe command subcommands}' '*:: :->arguments' && return\n", specifications(0)
     print "[[ $state == arguments ]] || return\ncase $line[1] in"
     for (c = 1; c <= n_commands; c++) printf "%s) _arguments%s '*: :_files' ;;\n", command[c], specifications(c)
     print "esac"

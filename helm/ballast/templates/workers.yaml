@@ -1,0 +1,134 @@
+{{- $period := int .Values.probePeriodSeconds }}
+
+{{- /* How long a new worker is ready before the next old one stops: until every router knows it. If old routers can use
+       only old workers, it is until those routers have drained, since a kept connection can bring a request at any
+       time until then. They begin when the new routers are ready, which may await another model. */}}
+{{- $settle := include "ballast.joinSeconds" . }}
+{{- if .Values.linkChanges }}
+  {{- $router := .Values.router }}
+  {{- $await := gt (len .Values.models) 1 | ternary $router.maxQueueSeconds 0 }}
+  {{- $settle = add $settle $await (mul 2 $period) $router.drainDelaySeconds $router.drainSeconds }}
+{{- end }}
+
+{{- range $m := include "ballast.models" . | fromJsonArray }}
+{{- $gpus := int $m.gpus }}
+{{- $own := dict "root" $ "component" "worker" "model" $m "settings" $m "gpus" $gpus "keys" (list "cluster") }}
+{{- $name := include "ballast.workerName" $own }}
+
+{{- if $gpus }}
+  {{- $_ := set $m.resources "limits" (merge (dict $m.gpuResource $gpus) ($m.resources.limits | default dict)) }}
+{{- end }}
+
+{{- /* A replica on a second node could not attach the claim. */}}
+{{- if and (not $m.weights.volume) (eq $m.weights.accessMode "ReadWriteOnce") }}
+  {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+  {{- $selector := dict "matchLabels" (include "ballast.selector" $own | fromYaml) }}
+  {{- $together := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $selector }}
+  {{- $terms := append (dig "podAffinity" $required list $m.affinity) $together }}
+  {{- $_ := mergeOverwrite $m.affinity (dict "podAffinity" (dict $required $terms)) }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "ballast.labels" $own | nindent 4 }}
+spec:
+  {{- if not $m.autoscaling.enabled }}
+  replicas: {{ int $m.replicas }}
+  {{- else }}
+  {{- /* Left out of an upgrade, the count would fall to 1 until the autoscaler noticed. */}}
+  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace $name }}
+  replicas: {{ int .spec.replicas }}
+  {{- end }}
+  {{- end }}
+  minReadySeconds: {{ $settle }}
+  progressDeadlineSeconds: {{ add $m.drainSeconds $m.startupSeconds $settle 600 }}
+  strategy:
+    rollingUpdate: {maxSurge: {{ ternary 1 0 $m.surge }}, maxUnavailable: {{ ternary 0 1 $m.surge }}}
+  selector:
+    matchLabels:
+      {{- include "ballast.selector" $own | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "ballast.selector" $own | nindent 8 }}
+      annotations:
+        {{- include "ballast.podAnnotations" $own | nindent 8 }}
+    spec:
+      {{- include "ballast.pod" $own | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $m.drainSeconds 20 }}
+      containers:
+        - name: worker
+          {{- include "ballast.container" $own | nindent 10 }}
+          command: [ballast, worker]
+          args:
+            - --router=tcp://{{ include "ballast.name" $ }}-link:8001
+            - --cluster-key-file=/etc/ballast/cluster
+            - "--probe-host={{ $.Values.listenAddress }}"
+            - --probe-port=8002
+            - --device={{ ternary "cuda" "cpu" (gt $gpus 0) }}
+            - --tensor-parallel-size={{ int $m.tensorParallelSize }}
+            - --drain-seconds={{ int $m.drainSeconds }}
+            - --log-format={{ $.Values.logFormat }}
+            {{ include "ballast.arg" (print "--served-model-name=" $m.servedName) }}
+            {{- include "ballast.flags" $m.flags | indent 12 }}
+            - --
+            {{ include "ballast.arg" $m.model }}
+          env:
+            - {name: HF_HOME, value: /weights}
+            {{- with $.Values.keys.hub }}
+            {{- if or .value .existingSecret }}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: {{ .existingSecret | default (include "ballast.name" $) | quote }}
+                  key: {{ quote .entry }}
+            {{- end }}
+            {{- end }}
+            {{- range $m.env }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8002}
+          resources: {{ toJson $m.resources }}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: {{ $period }}
+            failureThreshold: {{ include "ballast.probes" (dict "root" $ "seconds" $m.startupSeconds) }}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: {{ $period }}
+            timeoutSeconds: 5
+          {{- include "ballast.livenessProbe" $ | nindent 10 }}
+          volumeMounts:
+            - {name: keys, mountPath: /etc/ballast, readOnly: true}
+            - {name: weights, mountPath: /weights}
+            - {name: shm, mountPath: /dev/shm}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        {{- include "ballast.keyVolume" $own | nindent 8 }}
+        - name: weights
+          {{- $m.weights.volume | default (dict "persistentVolumeClaim" (dict "claimName" $name)) | toYaml | nindent 10 }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ quote $m.shmSize }}}
+        - name: tmp
+          emptyDir: {}
+{{- if not $m.weights.volume }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "ballast.labels" $own | nindent 4 }}
+spec:
+  accessModes: [{{ $m.weights.accessMode }}]
+  {{- with $m.weights.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ quote $m.weights.size }}}
+{{- end }}
+{{- end }}
