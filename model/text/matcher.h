@@ -1,7 +1,8 @@
 /* Follows one request's output through its compiled grammar (grammar.h), and says which tokens may come next.
  *
  * A mask is a function of the grammar, the stop tokens and the tokens so far, whatever the cache holds. The work of
- * each call is bounded. One thread uses an index and all of its matchers. */
+ * each call is bounded: where a mask would take too much, it leaves out longer tokens that an advance would take.
+ * One thread uses an index and all of its matchers. */
 #pragma once
 
 #include "model/text/tokenizer.h"

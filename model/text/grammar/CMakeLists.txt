@@ -5,3 +5,4 @@ add_library(grammar STATIC
   schema/value.c
   match/index.c match/mask.c match/matcher.c match/parser.c)
 target_link_libraries(grammar PUBLIC common text PkgConfig::jansson PRIVATE PkgConfig::utf8proc PkgConfig::xxhash)
+set_source_files_properties(match/mask.c PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

@@ -60,8 +60,8 @@ static uint32_t arguments_rule(output *o, const grammar_tool *tool) {
 static bool is_tool_name(const char *name) {
     utf8_reader r = {0};
     for (const char *p = name; *p; p++)
-        if (*p == '>' || *p == '\n' || !utf8_feed(&r, (uint8_t)*p)) return false;
-    return *name && !r.missing;
+        if (!utf8_feed(&r, (uint8_t)*p)) return false;
+    return is_xml_name(name) && !r.missing;
 }
 
 static void add_calls(output *o) {
@@ -74,7 +74,7 @@ static void add_calls(output *o) {
         const grammar_tool *tool = &o->spec->tools[i];
         o->error->tool = (int)i;
         if (!is_tool_name(tool->name)) {
-            effort_fail(&a->effort, "must have a name without '>' or a line break");
+            effort_fail(&a->effort, "needs a name of 1 to %d bytes, without < > or a line break", XML_MAX_NAME_BYTES);
             return;
         }
         uint32_t named = xml ? then_text(a, then_text(a, opened, tool->name), ">\n")

@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-enum { MAX_ROWS = 8192, MAX_WORK = 3 << 20, ROW_WORK = 64, STEP_WORK = 16 };
+enum { MAX_ROWS = 8192, MAX_WORK = 1 << 20, ROW_WORK = 64, STEP_WORK = 16 };
 enum { ROW_UNKNOWN, ROW_DEAD, FIRST_ROW };
 enum { CACHE_WAYS = 4, WORTH_KEEPING = 2000 }; /* The latter in work and nodes: about the time to copy a mask. */
 
@@ -32,6 +32,7 @@ struct mask_walker {
     cached_mask *cache;
     size_t n_cached;
     uint64_t n_uses;
+    uint32_t *spare; /* A mask. */
 
     parser *parser;
     const group_summary *groups;
@@ -47,12 +48,14 @@ mask_walker *mask_walker_new(const matcher_index *index, size_t cache_bytes) {
     w->index = index;
     w->n_cached = cache_bytes / (index->n_words * sizeof(uint32_t) + sizeof *w->cache);
     w->cache = mem_zalloc(w->n_cached + 1, sizeof *w->cache);
+    w->spare = mem_zalloc(index->n_words, sizeof *w->spare);
     return w;
 }
 
 void mask_walker_free(mask_walker *w) {
     for (size_t i = 0; i < w->n_cached; i++) free(w->cache[i].mask);
     free(w->cache);
+    free(w->spare);
     free(w);
 }
 
@@ -201,16 +204,21 @@ static void allow_single_bytes(mask_walker *w, uint32_t state, utf8_reader pendi
     }
 }
 
-static void compute(mask_walker *w, uint32_t state, utf8_reader pending) {
+/* A mask is the union of two parts, which are cached apart. The costly one, of the plain tokens, looks only a short
+ * way ahead, and so stays the same until a count is close to its bound. */
+typedef enum { PART_PLAIN, PART_OTHER } mask_part;
+
+static void compute(mask_walker *w, mask_part part, uint32_t state, utf8_reader pending) {
     const matcher_index *index = w->index;
     w->parser->work = w->n_visited = 0;
     w->n_rows = FIRST_ROW;
     row *start = &w->rows[find_row(w, state)];
-    if (pending.missing) {
-        memset(w->mask, 0, index->n_words * sizeof *w->mask);
+    if (part == PART_OTHER) memset(w->mask, 0, index->n_words * sizeof *w->mask);
+    if (part == PART_PLAIN) {
+        walk_plain(w, start);
+    } else if (pending.missing) {
         try_tokens(w, &index->continuations, start, pending, 0);
     } else {
-        walk_plain(w, start);
         walk(w, &index->other, 0, start, false);
         try_tokens(w, &index->tags, start, pending, NODE_AFTER_TAG);
     }
@@ -229,22 +237,36 @@ static cached_mask *find_cached(mask_walker *w, uint64_t key) {
     return oldest;
 }
 
-void mask_fill(mask_walker *w, parser *p, const group_summary *groups, uint32_t state, utf8_reader pending,
-               uint32_t *mask) {
-    size_t n_sets = p->sets.n, n_bytes = w->index->n_words * sizeof *mask;
-    state = parser_settle(p, state, w->index->longest);
-    uint64_t key = p->sets.at[state].hash + (pending.missing ? pending.range.first << 2 | pending.missing : 0);
+/* Returns the part: in the cache, until its next use, or else in `spare`. */
+static const uint32_t *find_part(mask_walker *w, mask_part part, uint32_t state, utf8_reader pending, uint32_t *spare) {
+    parser *p = w->parser;
+    size_t n_sets = p->sets.n, n_bytes = w->index->n_words * sizeof *spare;
+    state = parser_settle(p, state, part == PART_PLAIN ? MAX_PLAIN_CHARS : w->index->longest);
+    uint64_t key = p->sets.at[state].hash + ((pending.missing ? pending.range.first << 2 | pending.missing : 0) << 1 | part);
     cached_mask *entry = find_cached(w, key);
-    if (entry && entry->mask && entry->key == key) {
-        memcpy(mask, entry->mask, n_bytes);
+    bool is_cached = entry && entry->mask && entry->key == key;
+    if (is_cached) {
         entry->last_use = ++w->n_uses;
     } else {
-        w->parser = p, w->groups = groups, w->mask = mask;
-        compute(w, state, pending);
+        w->mask = spare;
+        compute(w, part, state, pending);
         if (entry && p->work + w->n_visited >= WORTH_KEEPING) {
             *entry = (cached_mask){key, ++w->n_uses, entry->mask ? entry->mask : mem_resize(NULL, n_bytes, 1)};
-            memcpy(entry->mask, mask, n_bytes);
+            memcpy(entry->mask, spare, n_bytes);
         }
     }
     parser_truncate(p, n_sets);
+    return is_cached ? entry->mask : spare;
+}
+
+static void unite(uint32_t *restrict mask, const uint32_t *restrict more, size_t n_words) {
+    for (size_t i = 0; i < n_words; i++) mask[i] |= more[i];
+}
+
+void mask_fill(mask_walker *w, parser *p, const group_summary *groups, uint32_t state, utf8_reader pending,
+               uint32_t *mask) {
+    w->parser = p, w->groups = groups;
+    const uint32_t *other = find_part(w, PART_OTHER, state, pending, mask);
+    if (other != mask) memcpy(mask, other, w->index->n_words * sizeof *mask);
+    if (!pending.missing) unite(mask, find_part(w, PART_PLAIN, state, pending, w->spare), w->index->n_words);
 }

@@ -5,7 +5,7 @@
 #include <string.h>
 
 /* Beyond these a step follows no more paths. What is left is still valid, and can still be completed. */
-enum { MAX_VISITS = 8192, MAX_STEP_WORK = 1 << 18 };
+enum { MAX_VISITS = 4096, MAX_STEP_WORK = 1 << 17 };
 enum { VISIT_WORK = 8, N_SLOTS = 4 * MAX_VISITS };
 
 /* In place of a set of callers: the index of a call that this step is still gathering. */

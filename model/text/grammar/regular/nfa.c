@@ -21,6 +21,8 @@ typedef struct {
     uint32_t next, other;
     machine_set chars;
     uint32_t seen[2]; /* The last closure that came here: before a `$`, and after one. */
+    uint32_t twin;    /* In an optional copy of a repeat: the same node of the copy that is read last. */
+    uint32_t twin_seen; /* Of such a node: the last closure that held one of its twins. */
 } nfa_node;
 
 typedef struct {
@@ -28,7 +30,7 @@ typedef struct {
     effort *effort;
     VEC(nfa_node) nodes;
     uint32_t n_closures;
-    int open_loops;
+    int open_loops, n_aheads;
     bool met_start; /* A closure has come to a node that tests for the start. */
     id_vec stack, members;
 } nfa;
@@ -54,6 +56,20 @@ static uint32_t add_range(nfa *n, char_range chars, uint32_t next) {
 }
 
 static int ascending(const void *a, const void *b) { return (int)*(const uint32_t *)a - (int)*(const uint32_t *)b; }
+
+/* Of twins, the one with the most copies still ahead can match all that the others can. Keeping only that one, the
+ * last built, stops a pattern such as .{1,99}@.{1,99} from needing a state for each subset of them. */
+static void drop_weaker_twins(nfa *n, id_vec *members) {
+    size_t first_kept = members->n;
+    for (size_t i = members->n; i--;) {
+        uint32_t twin = n->nodes.at[members->at[i]].twin;
+        if (twin && n->nodes.at[twin].twin_seen == n->n_closures) continue;
+        n->nodes.at[twin].twin_seen = n->n_closures;
+        members->at[--first_kept] = members->at[i];
+    }
+    members->n -= first_kept;
+    memmove(members->at, members->at + first_kept, members->n * sizeof *members->at);
+}
 
 /* Numbers the set of nodes that read or accept, and that the seeds reach without reading. */
 static uint32_t closure(nfa *n, intern_table *subsets, const id_vec *seeds, bool at_start) {
@@ -84,7 +100,10 @@ static uint32_t closure(nfa *n, intern_table *subsets, const id_vec *seeds, bool
         }
     }
     if (n->nodes.at[ACCEPT_ANY_REST].seen[0] == n->n_closures) members->n = 1, members->at[0] = ACCEPT_ANY_REST;
-    if (members->n > 1) qsort(members->at, members->n, sizeof *members->at, ascending);
+    if (members->n > 1) {
+        qsort(members->at, members->n, sizeof *members->at, ascending);
+        drop_weaker_twins(n, members);
+    }
     return intern(subsets, members->at, members->n * sizeof *members->at, NULL);
 }
 
@@ -165,11 +184,25 @@ static uint32_t join_ahead(nfa *n, term_kind kind, uint32_t ahead, uint32_t next
 static uint32_t build_ahead(nfa *n, regex_term term, uint32_t next) {
     if (n->open_loops) return effort_fail(n->effort, "has a look-ahead inside a repeat, which cannot be enforced");
     uint32_t ahead = build(n, term.last_child, ACCEPT_ANY_REST);
+    n->n_aheads++;
     n->met_start = false;
     uint32_t later = join_ahead(n, term.kind, ahead, next, false);
     if (!n->met_start) return later;
     uint32_t first = add_test(n, STEP_AT_START, join_ahead(n, term.kind, ahead, next, true));
     return add_fork(n, first, add_test(n, STEP_PAST_START, later));
+}
+
+static uint32_t build_optional_copies(nfa *n, regex_term term, uint32_t next) {
+    uint32_t at = next, first = n->nodes.n, n_copies = term.times.max - term.times.min;
+    int n_aheads = n->n_aheads;
+    for (uint32_t i = 0; i < n_copies && !n->effort->failed; i++) {
+        uint32_t copy = n->nodes.n;
+        at = add_fork(n, build(n, term.last_child, at), next);
+        /* A look-ahead makes the copies differ. */
+        for (uint32_t id = copy; id < n->nodes.n && n_copies > 1 && n->n_aheads == n_aheads; id++)
+            if (!n->nodes.at[id].twin) n->nodes.at[id].twin = first + id - copy;
+    }
+    return at;
 }
 
 static uint32_t build_repeat(nfa *n, regex_term term, uint32_t next) {
@@ -183,8 +216,7 @@ static uint32_t build_repeat(nfa *n, regex_term term, uint32_t next) {
         at = n_required ? body : again;
         n_required -= n_required > 0;
     } else {
-        for (uint32_t i = term.times.min; i < term.times.max && !n->effort->failed; i++)
-            at = add_fork(n, build(n, term.last_child, at), next);
+        at = build_optional_copies(n, term, next);
     }
     for (uint32_t i = 0; i < n_required && !n->effort->failed; i++) at = build(n, term.last_child, at);
     return at;

@@ -36,7 +36,7 @@ static void add_items(document *d, const shape *s, array_frame f, size_t n_tuple
     for (size_t i = 0; i <= n_tuple; i++) {
         if (i >= f.n_items.min) add_skip(a, at, f.closing);
         if (i == f.n_items.max || d->effort->failed) return;
-        rule = rule_for(d, item_schemas(d, s, i), STYLE_JSON);
+        rule = rule_for(d, item_schemas(d, s, i));
         at = then_call(a, i ? then_comma(a, at) : then_space(a, at), rule);
         a->edges.at[a->edges.n - 1].counts = counted;
     }
@@ -60,7 +60,7 @@ static id_vec listed_item_rules(document *d, const shape *s) {
         json_array_append(seen, value);
         schema_list one = item_schemas(d, s, 0);
         vec_push(&one, document_derive(d, value, constant_schema));
-        vec_push(&rules, rule_for(d, one, STYLE_JSON));
+        vec_push(&rules, rule_for(d, one));
     }
     json_decref(seen);
     json_decref(values);

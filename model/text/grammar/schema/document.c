@@ -18,6 +18,7 @@ void document_free(document *d) {
     intern_free(&d->place_ids);
     json_decref(d->made);
     json_decref(d->names);
+    json_decref(d->parameter_types);
 }
 
 const json_t *document_keep(document *d, json_t *made) {

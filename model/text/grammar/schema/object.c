@@ -76,7 +76,7 @@ static void find_allowed_names(object_writer *w) {
 static bool name_allowed(const object_writer *w, const char *name) {
     uint32_t length = 0;
     for (const char *p = name; *p; length++) utf8_next(&p);
-    if (w->xml && (!length || strpbrk(name, ">\n"))) return false;
+    if (w->xml && !is_xml_name(name)) return false;
     for (size_t i = 0; i < w->names.n && effort_spend(w->document->effort, length); i++) {
         const language *l = &w->names.at[i];
         if (length >= l->length.min && length <= l->length.max && dfa_accepts(&l->dfa, name)) return true;
@@ -86,8 +86,8 @@ static bool name_allowed(const object_writer *w, const char *name) {
 
 static uint32_t then_colon(assembly *a, uint32_t from) { return then_space(a, then_text(a, from, ":")); }
 
-static void add_value(object_writer *w, uint32_t from, schema_list schemas, uint32_t to) {
-    uint32_t rule = rule_for(w->document, schemas, w->xml ? STYLE_XML_VALUE : STYLE_JSON);
+static void add_value(object_writer *w, uint32_t from, const char *name, schema_list schemas, uint32_t to) {
+    uint32_t rule = w->xml ? parameter_rule(w->document, schemas, name) : rule_for(w->document, schemas);
     add_edge(w->document->assembly, from, EDGE_CALL, rule, to)->counts = w->n_members.max != UNBOUNDED;
 }
 
@@ -127,7 +127,7 @@ static void add_others(object_writer *w, language names, name_tests *tests, size
         uint32_t rule = add_node(a);
         add_return(a, w->xml ? then_xml_name(a, rule, names) : then_colon(a, then_quoted(a, rule, names)));
         effort_spend(d->effort, w->shape->facets.n * (tests->n + 8));
-        add_value(w, then_call(a, w->before, rule), other_member_schemas(w->shape, tests), w->after);
+        add_value(w, then_call(a, w->before, rule), NULL, other_member_schemas(w->shape, tests), w->after);
     } else {
         name_test *test = &tests->at[next];
         dfa pattern = dfa_copy(d->effort, document_pattern(d, test->facet, test->pattern));
@@ -189,7 +189,7 @@ static void add_members(object_writer *w, json_t *members, uint32_t n_required, 
         n_required -= json_is_true(required);
         /* Where the required members fill the object, an optional one could never be written. */
         if (n_required < w->n_members.max && name_allowed(w, name))
-            add_value(w, then_member_name(w, then_when(a, before, room_for(w, n_required + 1)), name),
+            add_value(w, then_member_name(w, then_when(a, before, room_for(w, n_required + 1)), name), name,
                       member_schemas(w->document, w->shape, name), after);
         if (!json_is_true(required)) add_skip(a, before, next);
         add_sequel(w, after, next, n_required, closing);

@@ -15,6 +15,7 @@ typedef struct {
     uint32_t rule;
     value_style style;
     schema_list schemas;
+    uint32_t rival_types; /* Of an XML value: what a parser may take it for, beyond what its schemas allow. */
 } rule_job;
 
 typedef struct {
@@ -30,6 +31,7 @@ typedef struct {
     const json_t *root;
     intern_table rules;
     VEC(rule_job) jobs;
+    json_t *parameter_types; /* Where the arguments are a union: each name's types, across all of its branches. */
 
     json_t *made;         /* Schemas that the compiler wrote. */
     intern_table derived; /* From a part of a schema and a purpose to one of those, plus one. */
@@ -106,8 +108,9 @@ schema_list shape_keywords(const shape *s, const char *name); /* Each facet's va
 /* negate.c: schemas, any of which keeps a value of the shape from meeting `other`. NULL if it cannot anyway. */
 const json_t *ways_to_fail(document *d, const shape *s, const json_t *other);
 
-/* value.c: takes the list. */
-uint32_t rule_for(document *d, schema_list schemas, value_style style);
+/* value.c. Both take the list. */
+uint32_t rule_for(document *d, schema_list schemas);
+uint32_t parameter_rule(document *d, schema_list schemas, const char *name); /* name may be NULL. */
 
 /* scalar.c. values: what shape_values gave. A raw string is kept from reading as one of other_types. */
 language string_language(document *d, const shape *s, const json_t *values);

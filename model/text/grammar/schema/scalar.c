@@ -148,7 +148,15 @@ static dfa minus_lookalikes(effort *e, dfa texts, uint32_t types) {
 
 uint32_t then_xml_name(assembly *a, uint32_t from, language l) {
     l.dfa = dfa_and(&a->effort, l.dfa, regex_whole(&a->effort, "[^<>\\s]([^<>\\n]*[^<>\\s])?"));
-    return then_text(a, then_raw(a, then_text(a, from, XML_PARAMETER_START), l), ">\n");
+    l.length.max = MIN(l.length.max, XML_MAX_NAME_BYTES / 4);
+    uint32_t rule = add_node(a);
+    add_return(a, then_text(a, then_raw(a, then_text(a, rule, XML_PARAMETER_START), l), ">\n"));
+    return then_call(a, from, rule);
+}
+
+bool is_xml_name(const char *name) {
+    size_t len = strlen(name);
+    return len && len <= XML_MAX_NAME_BYTES && strcspn(name, "<>\n") == len;
 }
 
 uint32_t then_xml_text(assembly *a, uint32_t from, language l) {
@@ -228,6 +236,8 @@ static dfa narrow_numbers(effort *e, dfa numbers, const json_t *facet, uint32_t 
     if (!divisor) return numbers;
     char text[NUMBER_TEXT_BYTES];
     number_text(divisor, text);
+    /* With more digits than a double keeps, a multiple would read back as something else. */
+    numbers = dfa_minus(e, numbers, regex_search(e, "^-?\\d{11,}\\."));
     return dfa_and(e, numbers, number_multiple(e, text));
 }
 

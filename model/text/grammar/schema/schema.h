@@ -11,6 +11,8 @@ typedef enum {
     STYLE_XML_VALUE,     /* A parameter's value, then XML_PARAMETER_END. */
 } value_style;
 
+enum { XML_MAX_NAME_BYTES = 256 };
+
 #define XML_PARAMETER_START "<parameter="
 #define XML_PARAMETER_END "\n</parameter>\n"
 #define XML_FUNCTION_END "</function>"
@@ -20,6 +22,7 @@ uint32_t schema_compile(assembly *a, const json_t *root, value_style style, errm
 
 /* The two halves of a parameter, with their tags, for those texts of the language that can stand there. */
 uint32_t then_xml_name(assembly *a, uint32_t from, language l);
-uint32_t then_xml_text(assembly *a, uint32_t from, language l);
+uint32_t then_xml_text(assembly *a, uint32_t from, language l); /* Uses the counter if the length is bounded. */
+bool is_xml_name(const char *name);                             /* Whether a parser can read it out of a tag. */
 
 bool is_string_list(const json_t *value);

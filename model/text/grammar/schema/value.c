@@ -3,7 +3,7 @@
 
 #include "common/util.h"
 
-uint32_t rule_for(document *d, schema_list schemas, value_style style) {
+static uint32_t queue_rule(document *d, schema_list schemas, value_style style, uint32_t rival_types) {
     size_t n = 0;
     for (size_t i = 0; i < schemas.n && effort_spend(d->effort, 16 + n); i++) {
         const json_t *schema = schemas.at[i];
@@ -13,7 +13,7 @@ uint32_t rule_for(document *d, schema_list schemas, value_style style) {
     }
     schemas.n = n;
     buf key = {0};
-    buf_printf(&key, "value %d", style);
+    buf_printf(&key, "value %d %u;", style, rival_types);
     if (n) buf_add(&key, schemas.at, n * sizeof *schemas.at);
     /* Addresses mean something only within the document; the rule for any value serves the whole request. */
     uint32_t *known = intern_value(n ? &d->rules : &d->assembly->rules, key.data, key.len);
@@ -22,9 +22,34 @@ uint32_t rule_for(document *d, schema_list schemas, value_style style) {
         free(schemas.at);
     } else {
         *known = add_node(d->assembly);
-        vec_push(&d->jobs, (rule_job){*known, style, schemas});
+        vec_push(&d->jobs, (rule_job){*known, style, schemas, rival_types});
     }
     return *known;
+}
+
+uint32_t rule_for(document *d, schema_list schemas) { return queue_rule(d, schemas, STYLE_JSON, 0); }
+
+uint32_t parameter_rule(document *d, schema_list schemas, const char *name) {
+    return queue_rule(d, schemas, STYLE_XML_VALUE, json_integer_value(json_object_get(d->parameter_types, name)));
+}
+
+/* A parser types a parameter by its name alone, not knowing which branch of a union it is in. */
+static void find_parameter_types(document *d, shape_list branches) {
+    d->parameter_types = json_object();
+    for (const shape *branch = branches.at; branch < branches.at + branches.n; branch++) {
+        json_t *members = object_members(d, branch), *required;
+        const char *name;
+        json_object_foreach(members, name, required) {
+            json_int_t types = json_integer_value(json_object_get(d->parameter_types, name));
+            schema_list schemas = member_schemas(d, branch, name);
+            shape_list shapes = shapes_of(d, schemas, TYPE_ANY);
+            for (size_t i = 0; i < shapes.n; i++) types |= shapes.at[i].types;
+            json_object_set_new_nocheck(d->parameter_types, name, json_integer(types));
+            shapes_free(shapes);
+            free(schemas.at);
+        }
+        json_decref(members);
+    }
 }
 
 /* A schema that only this array or object meets. */
@@ -99,7 +124,8 @@ static void define_rule(document *d, rule_job job) {
     effort_at(d->effort, subject, NULL);
     bool is_object = job.style == STYLE_JSON_OBJECT || job.style == STYLE_XML_ARGUMENTS;
     shape_list shapes = shapes_of(d, job.schemas, is_object ? TYPE_OBJECT : TYPE_ANY);
-    value_frame f = {.style = job.style, .start = job.rule, .json_end = add_node(a)};
+    if (job.style == STYLE_XML_ARGUMENTS && shapes.n > 1) find_parameter_types(d, shapes);
+    value_frame f = {.style = job.style, .start = job.rule, .json_end = add_node(a), .all_types = job.rival_types};
     f.end = then_text(a, f.json_end, job.style == STYLE_XML_VALUE ? XML_PARAMETER_END : "");
     add_return(a, f.end);
     for (size_t i = 0; i < shapes.n; i++) f.all_types |= shapes.at[i].types;
@@ -115,7 +141,7 @@ uint32_t schema_compile(assembly *a, const json_t *root, value_style style, errm
     document d = {.assembly = a, .effort = &a->effort, .root = root};
     schema_list schemas = {0};
     vec_push(&schemas, root);
-    uint32_t rule = rule_for(&d, schemas, style);
+    uint32_t rule = queue_rule(&d, schemas, style, 0);
     for (size_t i = 0; i < d.jobs.n && !a->effort.failed; i++) define_rule(&d, d.jobs.at[i]);
     if (a->effort.failed) document_explain(&d, message);
     document_free(&d);
