@@ -11,7 +11,7 @@ typedef VEC(double) timings;
 
 typedef struct {
     timings compile, start, mask, advance, forced;
-    size_t n_drafts, n_right_drafts, most_bytes;
+    size_t n_drafts, n_right_drafts, n_left_out, most_bytes;
 } results;
 
 static double cpu_us(void) {
@@ -37,10 +37,11 @@ static void follow(const vocabulary *v, const buf *grammar, const json_t *text, 
         uint32_t draft;
         uint32_t n_drafts = matcher_forced(m, &draft, 1);
         lap(&r->forced, &since);
-        matcher_mask(m, v->mask);
+        matcher_verdict verdict = matcher_mask(m, v->mask);
         lap(&r->mask, &since);
         if (!matcher_advance(m, ids.at[i])) break;
         lap(&r->advance, &since);
+        r->n_left_out += verdict != MATCHER_ALL && !vocabulary_allows(v, ids.at[i]);
         r->n_drafts += n_drafts;
         r->n_right_drafts += n_drafts && draft == ids.at[i];
     }
@@ -90,6 +91,7 @@ int main(int argc, char **argv) {
     }
     printf("largest grammar: %zu bytes\n", r.most_bytes);
     printf("forced drafts: %zu of %zu tokens, %zu right\n", r.n_drafts, r.advance.n, r.n_right_drafts);
+    printf("valid tokens that a mask left out to bound its work: %zu\n", r.n_left_out);
     printf("%-8s %8s %9s %9s %9s %9s %9s\n", "us", "calls", "median", "mean", "p90", "p99", "worst");
     report("compile", r.compile);
     report("start", r.start);

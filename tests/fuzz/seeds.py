@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from grammar_seeds import grammar_seeds
 from http_seeds import http_seeds
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
@@ -132,6 +133,7 @@ def write_seeds(folder: Path) -> None:
         "safetensors": safetensors_seeds(),
         "gguf": gguf_seeds(),
         "tokenizer": tokenizer_seeds(),
+        "grammar": grammar_seeds(),
         "http": http_seeds(),
     }
     for target, seeds in targets.items():

@@ -8,9 +8,9 @@ from decimal import Decimal
 
 import jinja2
 import pytest
+from example_schemas import HOME, SCHEMAS, TEXT, Address, closed, random_schema
 from grammar_driver import ROOT, Driver, validator_for
 from rig import BUILD
-from schemas import HOME, SCHEMAS, TEXT, Address, closed, random_schema
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,18 @@ def random_pattern(rng, depth):
     if not depth:
         return rng.choice(["a", "b", "é", ".", "[ab]", "[^a]", r"\w", r"\W", "^", "$"])
     left, right = random_pattern(rng, depth - 1), random_pattern(rng, rng.randrange(depth))
-    forms = ["({}){{0,3}}{}", "{}{}", "{}{}", "({}|{})", "({})*{}", "{}({})+", "({})?{}", "({}){{1,3}}{}", "(?={}){}", "(?!{}){}"]
+    forms = [
+        "({}){{0,3}}{}",
+        "{}{}",
+        "{}{}",
+        "({}|{})",
+        "({})*{}",
+        "{}({})+",
+        "({})?{}",
+        "({}){{1,3}}{}",
+        "(?={}){}",
+        "(?!{}){}",
+    ]
     return rng.choice(forms).format(left, right)
 
 
@@ -67,7 +78,9 @@ def test_random_patterns_match_what_re_matches(ask):
         pattern = random_pattern(random.Random(seed), 1 + seed % 4)
         least, most = seed % 3, 2 + seed % 5
         whole = ask(regex=pattern, texts=texts)
-        anywhere = ask(schema=TEXT | {"pattern": pattern, "minLength": least, "maxLength": most}, texts=quoted, samples=3)
+        anywhere = ask(
+            schema=TEXT | {"pattern": pattern, "minLength": least, "maxLength": most}, texts=quoted, samples=3
+        )
         if "look-ahead inside a repeat" in whole.get("error", ""):
             continue
         none = [False] * len(texts)
@@ -84,7 +97,11 @@ def test_random_patterns_match_what_re_matches(ask):
         (r"[\w-.]+[^]a{,}", ["a-.\na{,}"], ["a,\na{,}"]),
         (".{1,99}@.{1,99}", ["@@@", "a@" * 99 + "a"], ["a@" * 100 + "a", "a@" + "b" * 100]),
         (r"(?<n>a+?)(?:b)\s.", ["ab\u3000x"], ["ab \n", "ab \u2028"]),
-        (r"id-(ab){20,4000}!", ["id-" + "ab" * n + "!" for n in (20, 4000)], ["id-" + "ab" * n + "!" for n in (19, 4001)]),
+        (
+            r"id-(ab){20,4000}!",
+            ["id-" + "ab" * n + "!" for n in (20, 4000)],
+            ["id-" + "ab" * n + "!" for n in (19, 4001)],
+        ),
     ],
 )
 def test_pattern_syntax(ask, pattern, good, bad):

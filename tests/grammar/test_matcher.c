@@ -167,7 +167,7 @@ TEST(too_much_work_leaves_single_bytes) {
     matcher *m = start(request.data);
     write_bytes(m, "\"");
     assert_int_equal(matcher_mask(m, vocab.mask), MATCHER_SOME);
-    assert_true(vocabulary_allows(&vocab, token_of("t")) && vocabulary_allows(&vocab, token_of("\"")));
+    assert_true(vocabulary_allows(&vocab, token_of("t")) && vocabulary_allows(&vocab, token_of("\\")));
     assert_false(vocabulary_allows(&vocab, token_of(" the")) || vocabulary_allows(&vocab, token_of("\n")));
     matcher_free(m);
     buf_free(&request);

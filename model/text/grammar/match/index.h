@@ -57,5 +57,6 @@ typedef struct {
 
 group_summary groups_of(const char_range *ranges, size_t n);
 
+static inline bool mask_allows(const uint32_t *mask, uint32_t token) { return mask[token / 32] >> token % 32 & 1; }
 static inline void mask_allow(uint32_t *mask, uint32_t token) { mask[token / 32] |= 1u << token % 32; }
 static inline void mask_ban(uint32_t *mask, uint32_t token) { mask[token / 32] &= ~(1u << token % 32); }

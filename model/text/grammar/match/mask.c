@@ -11,6 +11,10 @@ enum { MAX_ROWS = 8192, MAX_WORK = 1 << 20, ROW_WORK = 64, STEP_WORK = 16 };
 enum { ROW_UNKNOWN, ROW_DEAD, FIRST_ROW };
 enum { CACHE_WAYS = 4, WORTH_KEEPING = 2000 }; /* The latter in work and nodes: about the time to copy a mask. */
 
+/* A mask is the union of two parts, which are cached apart. The costly one, of the plain tokens, looks only a short
+ * way ahead, and so stays the same until a count is close to its bound. */
+typedef enum { PART_PLAIN, PART_OTHER } mask_part;
+
 typedef struct {
     uint16_t next[128];
     char_range wide; /* The run beyond ASCII that was asked for last, and where it leads. */
@@ -191,22 +195,19 @@ static void try_tokens(mask_walker *w, const id_vec *tokens, row *start, utf8_re
     }
 }
 
-static void allow_single_bytes(mask_walker *w, uint32_t state, utf8_reader pending) {
+static void allow_single_bytes(mask_walker *w, mask_part part, uint32_t state, utf8_reader pending) {
     const matcher_index *index = w->index;
     memset(w->mask, 0, index->n_words * sizeof *w->mask);
     for (size_t t = 0; t < index->single_bytes.n; t++) {
         size_t len;
         utf8_reader r = pending;
         uint32_t token = index->single_bytes.at[t];
+        if (mask_allows(index->plain.all, token) != (part == PART_PLAIN)) continue;
         if (utf8_feed(&r, (uint8_t)*tokenizer_bytes(index->tok, token, &len)) &&
             parser_reads_any(w->parser, state, r.range))
             mask_allow(w->mask, token);
     }
 }
-
-/* A mask is the union of two parts, which are cached apart. The costly one, of the plain tokens, looks only a short
- * way ahead, and so stays the same until a count is close to its bound. */
-typedef enum { PART_PLAIN, PART_OTHER } mask_part;
 
 static void compute(mask_walker *w, mask_part part, uint32_t state, utf8_reader pending) {
     const matcher_index *index = w->index;
@@ -222,7 +223,7 @@ static void compute(mask_walker *w, mask_part part, uint32_t state, utf8_reader 
         walk(w, &index->other, 0, start, false);
         try_tokens(w, &index->tags, start, pending, NODE_AFTER_TAG);
     }
-    if (gave_up(w)) allow_single_bytes(w, state, pending);
+    if (gave_up(w)) allow_single_bytes(w, part, state, pending);
     for (uint32_t i = FIRST_ROW; i < w->n_rows; i++) w->slots[w->rows[i].slot] = 0;
 }
 
@@ -242,7 +243,8 @@ static const uint32_t *find_part(mask_walker *w, mask_part part, uint32_t state,
     parser *p = w->parser;
     size_t n_sets = p->sets.n, n_bytes = w->index->n_words * sizeof *spare;
     state = parser_settle(p, state, part == PART_PLAIN ? MAX_PLAIN_CHARS : w->index->longest);
-    uint64_t key = p->sets.at[state].hash + ((pending.missing ? pending.range.first << 2 | pending.missing : 0) << 1 | part);
+    uint64_t key =
+        p->sets.at[state].hash + ((pending.missing ? pending.range.first << 2 | pending.missing : 0) << 1 | part);
     cached_mask *entry = find_cached(w, key);
     bool is_cached = entry && entry->mask && entry->key == key;
     if (is_cached) {

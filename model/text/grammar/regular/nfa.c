@@ -20,8 +20,8 @@ typedef struct {
     step_kind kind;
     uint32_t next, other;
     machine_set chars;
-    uint32_t seen[2]; /* The last closure that came here: before a `$`, and after one. */
-    uint32_t twin;    /* In an optional copy of a repeat: the same node of the copy that is read last. */
+    uint32_t seen[2];   /* The last closure that came here: before a `$`, and after one. */
+    uint32_t twin;      /* In an optional copy of a repeat: the same node of the copy that is read last. */
     uint32_t twin_seen; /* Of such a node: the last closure that held one of its twins. */
 } nfa_node;
 
