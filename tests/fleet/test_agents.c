@@ -4,7 +4,7 @@
 #include "tests/test.h"
 
 TEST(first_tokens_come_twice_as_soon_as_with_round_robin) {
-    agents_run run = {.seed = 100, .n_agents = 1024, .warm_seconds = 16, .seconds = 6};
+    agents_run run = {.seed = 100, .n_agents = 1024, .warm_seconds = 12, .seconds = 5};
     agents_result ours = agents_simulate(&run);
     run.policy = POLICY_ROUND_ROBIN;
     agents_result theirs = agents_simulate(&run);

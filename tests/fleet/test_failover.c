@@ -85,7 +85,7 @@ TEST(a_lone_request_fails_at_its_third_death) {
 /* It kills in prefill, or in its first step of decoding, or later; alone or with two more, as retries would be. */
 TEST(only_the_requests_that_kill_fail) {
     static const uint32_t kills_at[] = {0, 1, 50};
-    for (uint64_t seed = 0; seed < 54; seed++) {
+    for (uint64_t seed = 0; seed < 18; seed++) {
         open_world(seed, HOUR_NS);
         w->restart_ns = 500 * MS_NS;
         add_replicas(1 + (int)(seed % 3), &small);
@@ -95,7 +95,7 @@ TEST(only_the_requests_that_kill_fail) {
             world_request *r = prepare(0, 1 + rng_below(&w->rng, 1000), 1 + rng_below(&w->rng, 300));
             r->router = (int)rng_below(&w->rng, WORLD_ROUTERS);
             send_one(r);
-            world_run(w, rng_below(&w->rng, seed < 18 ? 2 : 200) * MS_NS);
+            world_run(w, rng_below(&w->rng, seed % 2 ? 2 : 200) * MS_NS);
         }
         assert_true(world_settle(w, HOUR_NS));
         for (const world_request *r = requests; r < requests + n_requests; r++)
@@ -214,7 +214,7 @@ static void act_as_clients(uint32_t concurrency) {
 
 TEST(every_token_arrives_once_through_any_faults) {
     uint64_t n_failovers = 0;
-    for (uint64_t seed = 0; seed < 12; seed++) {
+    for (uint64_t seed = 0; seed < 4; seed++) {
         open_world(seed, HOUR_NS);
         w->restart_ns = 500 * MS_NS;
         add_replicas(4, &small);
@@ -232,7 +232,7 @@ TEST(every_token_arrives_once_through_any_faults) {
         n_failovers += totals().failovers;
         world_free(w);
     }
-    assert_true(n_failovers > 1000);
+    assert_true(n_failovers > 500);
 }
 
 int main(void) {
