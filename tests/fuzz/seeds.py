@@ -9,6 +9,7 @@ from typing import Any
 
 from grammar_seeds import grammar_seeds
 from http_seeds import http_seeds
+from link_seeds import to_router_seeds, to_worker_seeds
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 SEPARATOR = b"\n====\n"
@@ -135,6 +136,8 @@ def write_seeds(folder: Path) -> None:
         "tokenizer": tokenizer_seeds(),
         "grammar": grammar_seeds(),
         "http": http_seeds(),
+        "to_router": to_router_seeds(),
+        "to_worker": to_worker_seeds(),
     }
     for target, seeds in targets.items():
         (folder / target).mkdir(parents=True, exist_ok=True)
