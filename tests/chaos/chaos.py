@@ -1,0 +1,155 @@
+#!/usr/bin/env python3
+"""Strikes a cluster of two routers and three workers with seeded faults, several at a time, while clients use it.
+
+It passes if no request fails, every answer equals that of an undisturbed run, and the cluster ends up whole and empty.
+The seed fixes the requests and the faults, but not the instant at which each strikes.
+"""
+
+import argparse
+import itertools
+import random
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
+import network
+from cluster import PATIENCE_SECONDS, Cluster, Process
+from faults import ROUTER_FAULTS, WORKER_FAULTS
+from rig import wait_for
+from traffic import ask, make_requests
+
+# A router gives a silent worker up after 3 s, and either end closes a silent connection after 5 s.
+SILENT_SECONDS = 3.6, 0.3, 0.8, 6.0, 4.7
+SILENCES = {"freeze a worker", "partition", "freeze a router"}
+
+
+class Run:
+    """Clients start requests only around the instant of a fault, which is when those matter."""
+
+    def __init__(self, cluster: Cluster, rng: random.Random, n_requests: int) -> None:
+        self.cluster, self.rng = cluster, rng
+        self.requests = make_requests(rng, n_requests)
+        self.expected = [ask(cluster.pick_address(), request) for request in self.requests]
+        self.failures: list[str] = []
+        self.struck: Counter[str] = Counter()
+        self.n_started = self.n_finished = 0
+        self._last_request = 0.0
+        self._silences = itertools.cycle(SILENT_SECONDS)
+        self._changed = threading.Condition()
+        self._faults: dict[object, Future[None]] = {}  # The latest of each worker, and of the routers.
+
+    def serve_client(self, over: threading.Event) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: over.is_set() or self.n_started < self._last_request)
+                if over.is_set():
+                    return
+                index = self.n_started % len(self.requests)
+                self.n_started += 1
+            self.check(index)
+            with self._changed:
+                self.n_finished += 1
+
+    def check(self, index: int) -> None:
+        try:
+            if (answer := ask(self.cluster.pick_address(), self.requests[index])) != self.expected[index]:
+                self.failures.append(f"{self.requests[index]} gave\n{answer}\nand not\n{self.expected[index]}")
+        except Exception as error:
+            self.failures.append(f"{self.requests[index]} failed: {error!r}")
+
+    def allow(self, n_more: float) -> None:
+        with self._changed:
+            self._last_request = self.n_started + n_more
+            self._changed.notify_all()
+
+    def inflict(self, name: str, victim: Process, seed: int, seconds: float, struck: threading.Event) -> None:
+        try:
+            with (WORKER_FAULTS | ROUTER_FAULTS)[name](self.cluster, victim, random.Random(seed)):
+                struck.set()
+                time.sleep(seconds)
+        finally:
+            struck.set()
+
+    def strike(self, pool: ThreadPoolExecutor, name: str, concurrency: int) -> None:
+        """A worker has one fault at a time, and so have the routers between them."""
+        index, rng = sum(self.struck.values()) % len(self.cluster.workers), self.rng
+        slot = "routers" if name in ROUTER_FAULTS else index
+        if slot in self._faults:
+            self._faults.pop(slot).result()
+        victim = rng.choice(self.cluster.routers) if name in ROUTER_FAULTS else self.cluster.workers[index]
+        seconds = next(self._silences) if name in SILENCES else rng.choice([0, 0, 0.4, 1.5])
+        self.struck[name] += 1
+
+        self.allow(float("inf"))
+        wait_for(lambda: self.n_started - self.n_finished == concurrency, PATIENCE_SECONDS)
+        time.sleep(rng.uniform(0.02, 0.02 + concurrency / 200))
+        print(f"c{concurrency}: {name}, {victim.log.stem}, for {seconds} s", flush=True)
+        struck = threading.Event()
+        self._faults[slot] = pool.submit(self.inflict, name, victim, rng.getrandbits(32), seconds, struck)
+        struck.wait()
+        self.allow(concurrency // 2)
+
+    def storm(self, names: list[str], concurrency: int) -> None:
+        over = threading.Event()
+        clients = [threading.Thread(target=self.serve_client, args=[over], daemon=True) for _ in range(concurrency)]
+        for client in clients:
+            client.start()
+        with ThreadPoolExecutor() as pool:
+            for name in names:
+                self.strike(pool, name, concurrency)
+                # Requests that are stuck behind a silence stay open through the next faults.
+                wait_for(lambda: self.n_started >= self._last_request, PATIENCE_SECONDS)
+            while self._faults:
+                self._faults.popitem()[1].result()
+        over.set()
+        self.allow(0)
+        for client in clients:
+            client.join()
+        self.cluster.await_whole()
+
+
+def deal_faults(rng: random.Random, n: int) -> list[str]:
+    """Every kind comes once before any comes again."""
+    kinds = [*WORKER_FAULTS, *ROUTER_FAULTS]
+    return [name for _ in range(0, n, len(kinds)) for name in rng.sample(kinds, len(kinds))][:n]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", type=int, default=56, help="at each concurrency")
+    parser.add_argument("--concurrency", type=int, nargs="+", default=[8, 64])
+    parser.add_argument("--requests", type=int, default=150, help="how many different ones")
+    if "--isolated" not in sys.argv:
+        parser.parse_args()
+    network.isolate()
+    options = parser.parse_args()
+
+    folder = Path(tempfile.mkdtemp(prefix="ballast-chaos-"))
+    print(f"seed {options.seed}; the logs stay in {folder} if the run fails", flush=True)
+    rng, cluster = random.Random(options.seed), Cluster(folder, n_routers=2)
+    run = Run(cluster, rng, options.requests)
+    for concurrency in options.concurrency:
+        run.storm(deal_faults(rng, options.faults), concurrency)
+    counts = cluster.counts()
+    cluster.stop()
+
+    print(*run.failures[:5], sep="\n\n")
+    print(f"{sum(run.struck.values())} faults:", ", ".join(f"{n} {name}" for name, n in sorted(run.struck.items())))
+    print("the routers counted:", ", ".join(f"{n} {name}" for name, n in counts.items()))
+    print(f"{run.n_finished} requests, of which {len(run.failures)} failed or changed")
+    if run.failures or not counts["failovers"]:
+        return 1
+    shutil.rmtree(folder)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
