@@ -66,8 +66,8 @@ SPECIALISED void multiply_tiles(panel_type type, int height, int n_streams, cons
     }
     for (size_t at = 0, end = m->k * step_bytes(type); at < end; x += (height - 1) * RUN) {
         for (const float *run_end = x + RUN; x < run_end;) {
-            UNROLLED for (size_t i = 0; i < burst * step_bytes(type); i += CACHE_LINE, ahead.next += ahead.pace) {
-                if (n_streams == 1) prefetch(ahead.next);
+            UNROLLED for (size_t i = 0; i < burst * step_bytes(type); i += CACHE_LINE) {
+                if (n_streams == 1) prefetch(ahead.next), ahead.next += ahead.pace;
                 UNROLLED for (int s = 0; n_streams == 2 && s < n_streams; s++)
                     prefetch(w[s] + at + i + STREAM_LEAD_BYTES);
             }
