@@ -108,5 +108,5 @@ bool fuzz_one(fuzz_bytes input, errmsg *err) {
         free(c->keys.at);
     }
     fleet_free(world.fleet);
-    return world.n_finished || err_set(err, FUZZ_NO_FILE "no request finished");
+    return world.n_finished || err_set(err, "%s: no request finished", fuzz_folder());
 }

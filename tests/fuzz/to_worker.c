@@ -93,5 +93,5 @@ bool fuzz_one(fuzz_bytes input, errmsg *err) {
     CHECK(!load.running && !load.waiting && !load.reserved_pages);
     engine_reset_cache(the_engine());
     switchboard_free(world.board);
-    return world.n_finished || err_set(err, FUZZ_NO_FILE "no request finished");
+    return world.n_finished || err_set(err, "%s: no request finished", fuzz_folder());
 }
