@@ -25,7 +25,7 @@ def ip(*lines: str, prefix: Iterable[str] = ()) -> None:
 def obstacle() -> str | None:
     """Why this machine cannot make the network, if it cannot."""
     try:
-        ip("link add a type bridge", "link add b type veth peer name c", "addr add fd77::1/64 dev a", prefix=UNSHARE)
+        ip("link add lan type bridge", "link add type veth", "addr add fd77::1/64 dev lan", prefix=UNSHARE)
     except FileNotFoundError as error:
         return str(error)
     except subprocess.CalledProcessError as error:
