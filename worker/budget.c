@@ -60,7 +60,8 @@ static bool plan_pages(budget *b, const model_config *m, bool mtp, ranks *r, err
     uint64_t page = (m->n_attention_layers + mtp) * op_kv_layer_bytes(s);
     uint64_t state = m->n_gdn_layers * op_state_layer_bytes(&s->gdn);
     if (!ranks_agree(r, RANKS_MOST, &page, err) || !ranks_agree(r, RANKS_MOST, &state, err)) return false;
-    s->page_bytes = m->n_gdn_layers ? ROUND_UP(page, op_state_head_bytes(&s->gdn)) : page;
+    size_t head = op_state_head_bytes(&s->gdn);
+    s->page_bytes = head ? ROUND_UP(page, head) : page;
     b->sched.state_pages = DIV_UP(state, s->page_bytes);
     return true;
 }

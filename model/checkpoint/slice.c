@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#define FOR_EACH_RUN(run, axis) for (const slice_run *run = (axis).runs.at; run < (axis).runs.at + (axis).runs.n; run++)
+static const slice_run *end_of(const slice_axis *axis) { return axis->runs.at + axis->runs.n; }
 
 void slice_take(slice_axis *axis, int first, int n) {
     slice_run *last = axis->runs.n ? &axis->runs.at[axis->runs.n - 1] : NULL;
@@ -26,7 +26,7 @@ static slice_run locate(const slice_axis *axis, int at, int most) {
 
 static bool keeps_blocks(const slice_axis *axis, int block) {
     int n_before = 0;
-    FOR_EACH_RUN(run, *axis) {
+    for (const slice_run *run = axis->runs.at; run < end_of(axis); run++) {
         if (run->first % block || n_before % block) return false;
         n_before += run->n;
     }
@@ -86,7 +86,7 @@ static void unpack(const op_part *part, layout_span span, const layout_rows *out
 static void read_row(const slice *s, int row, float *values) {
     int block = layout_block(s->from.layout);
     row = locate(&s->rows, row, 1).first;
-    FOR_EACH_RUN(run, s->columns) {
+    for (const slice_run *run = s->columns.runs.at; run < end_of(&s->columns); run++) {
         int first = run->first / block * block, n = ROUND_UP(run->first + run->n, block) - first;
         float *blocks = mem_resize(NULL, n, sizeof *blocks);
         op_part_read(&s->from, (layout_span){row, 1, first, n}, blocks);
@@ -112,8 +112,8 @@ static const char *plain_at(const op_part *part, int row, int column) {
 static void gather(const slice *s, char *to) {
     for (int r = 0; r < s->rows.n_taken; r++) {
         int row = locate(&s->rows, r, 1).first;
-        FOR_EACH_RUN(run, s->columns)
-        to = mempcpy(to, plain_at(&s->from, row, run->first), run->n * op_type_bytes(s->from.type));
+        for (const slice_run *run = s->columns.runs.at; run < end_of(&s->columns); run++)
+            to = mempcpy(to, plain_at(&s->from, row, run->first), run->n * op_type_bytes(s->from.type));
     }
 }
 

@@ -24,7 +24,7 @@ static void take_all(slice_axis *axis, const slice_run *runs, int *places) {
 /* Reads the slice in pieces that straddle its runs, as a back end may. Returns its layout. */
 static layout_kind check_slice(const op_part *whole, const slice_run *rows, const slice_run *columns) {
     static float all[N_ROWS][N_COLUMNS], got[LAYOUT_RUN * N_COLUMNS];
-    int row_at[N_ROWS], column_at[N_COLUMNS];
+    int row_at[N_ROWS] = {0}, column_at[N_COLUMNS] = {0};
     slice s = {0};
     take_all(&s.rows, rows, row_at);
     take_all(&s.columns, columns, column_at);

@@ -79,7 +79,7 @@ static void summarise(const void *context, int task, int thread) {
     undo_adjustments(&r, s);
     summary->max_logit = r.max;
     summary->sum_exp = (float)sum_exp(&r);
-    uint32_t top[OP_MAX_LOGPROBS];
+    uint32_t top[OP_MAX_LOGPROBS] = {0};
     int n_listed = list_alternatives(&r, top, s->n_logprobs);
     for (int i = 0; i < s->n_logprobs; i++)
         summary->top[i] = i < n_listed ? token_at(&r, (int)top[i]) : (sharded_token){0, -INFINITY};
