@@ -13,6 +13,7 @@ struct engine {
     bool on_host;
     loaded_model model;
     card card;
+    vocabulary *vocabulary;
     sched *sched;
     speculation *speculation; /* NULL if it is off. */
     LIST_HEAD(, submission) submissions;
@@ -47,14 +48,16 @@ static void start_scheduling(engine *e, const worker_config *config) {
 engine *engine_new(const worker_config *config, const device *dev, errmsg *err) {
     engine *e = mem_zalloc(1, sizeof *e);
     loaded_model *m = &e->model;
-    if (!model_config_read(&m->config, config->folder, err) || !model_texts_read(&e->card.texts, config->folder, err) ||
-        !model_load(m, config, dev, err)) {
+    if (model_config_read(&m->config, config->folder, err) && model_texts_read(&e->card.texts, config->folder, err))
+        e->vocabulary = vocabulary_new(&e->card.texts, (uint32_t)m->config.n_vocab);
+    if (!e->vocabulary || !model_load(m, config, dev, err)) {
         engine_free(e);
         return NULL;
     }
     e->on_host = dev->info.host_memory;
     card_fill(&e->card, config, &m->config, &m->budget, dev, &m->weights);
     start_scheduling(e, config);
+    vocabulary_index(e->vocabulary, NULL); /* No step should wait for it. */
     if (e->speculation)
         log_info("drafting from %s",
                  m->weights.has_mtp ? "the MTP head and the context" : "the context; there is no MTP head");
@@ -73,6 +76,7 @@ void engine_free(engine *e) {
     speculation_free(e->speculation);
     free(e->drafts);
     runner_free(e->model.runner);
+    vocabulary_free(e->vocabulary);
     model_texts_free(&e->card.texts);
     free(e->step.outputs);
     free(e->outputs);
@@ -129,7 +133,7 @@ static void end(engine *e, submission *s) {
 
 bool engine_submit(engine *e, const Pb__Submit *message, errmsg *err) {
     if (find(e, message->id)) return err_set(err, "the request's id is in use");
-    submission *s = submission_new(message, &e->card.message, err);
+    submission *s = submission_new(message, &e->card.message, e->vocabulary, err);
     if (!s) return false;
     LIST_INSERT_HEAD(&e->submissions, s, link);
     sched_add(e->sched, &s->request);
@@ -182,6 +186,7 @@ static void commit(engine *e, const step_answers *answers) {
         results += item->n_drafts + 1;
     }
     sched_commit(e->sched);
+    for (uint32_t i = 0; i < e->plan->n_items; i++) submission_advance(&e->plan->items[i]);
 }
 
 static void report_all(engine *e, const op_result *results) {

@@ -5,6 +5,7 @@
 #include <string.h>
 
 _Static_assert(SCHED_MAX_SNAPSHOTS + 1 <= OP_MAX_SAVES, "a step saves its snapshots and its own state");
+_Static_assert((int)OP_MAX_DRAFTS <= (int)MATCHER_MAX_ROLLBACK, "a grammar can take back every draft");
 
 typedef struct {
     step_arrays to;
@@ -57,12 +58,50 @@ static void write_scored(writer *w, const sched_item *item, int32_t first_row) {
     }
 }
 
-static void write_samples(writer *w, const sched_item *item) {
-    for (int j = 0; j <= (int)item->n_drafts; j++) {
-        op_sample *sample = &w->to.samples[w->n_samples++];
-        *sample = submission_sample(submission_of(item->request), j, w->biases, &w->n_biases);
-        sample->row = w->n_rows - 1 - (int)item->n_drafts + j;
+/* Returns the mask's number, or 0 if the grammar bans nothing. */
+static int32_t write_mask(writer *w, submission *s) {
+    matcher_verdict verdict = matcher_mask(s->grammar, next_mask(w));
+    if (verdict == MATCHER_ALL) return 0;
+    if (verdict == MATCHER_NONE) memset(next_mask(w), 0, w->mask_words * sizeof *w->masks);
+    s->dead_end |= verdict == MATCHER_NONE;
+    return ++w->n_masks;
+}
+
+static bool must_stop(const writer *w, const sched_request *r, int32_t mask_number) {
+    const uint32_t *mask = w->masks + (mask_number - 1) * w->mask_words;
+    for (size_t word = 0; word < w->mask_words; word++) {
+        uint32_t others = mask[word];
+        for (uint32_t i = 0; others && i < r->n_stop_tokens; i++)
+            if (r->stop_tokens[i] / 32 == word) others &= ~(1u << r->stop_tokens[i] % 32);
+        if (others) return false;
     }
+    return true;
+}
+
+/* How to choose the token after n_drafts of the request's drafts. Its grammar has taken those. */
+static void write_sample(writer *w, submission *s, int32_t row, int n_drafts) {
+    op_sample *sample = &w->to.samples[w->n_samples++];
+    *sample = s->sample;
+    sample->row = row;
+    sample->position = (uint32_t)s->request.tokens.n + n_drafts;
+    sample->n_unseen = n_drafts;
+    sample->seen = submission_has_penalties(s) ? (int32_t)s->request.slot : OP_NONE;
+    if (s->grammar) sample->mask = write_mask(w, s);
+    bool early = sample->position < s->min_length && !(sample->mask && must_stop(w, &s->request, sample->mask));
+    sample->first_bias = w->n_biases;
+    sample->n_bias = (int32_t)(early ? s->early_biases.n : s->biases.n);
+    for (int i = 0; i < sample->n_bias; i++) w->biases[w->n_biases++] = early ? s->early_biases.at[i] : s->biases.at[i];
+}
+
+static void write_samples(writer *w, const sched_item *item) {
+    submission *s = submission_of(item->request);
+    int n_drafts = (int)item->n_drafts;
+    uint32_t n_taken = 0;
+    for (int j = 0; j <= n_drafts; j++) {
+        write_sample(w, s, w->n_rows - 1 - n_drafts + j, j);
+        if (s->grammar && j < n_drafts) n_taken += matcher_advance(s->grammar, s->drafts.chosen.tokens[j]);
+    }
+    if (n_taken) matcher_rollback(s->grammar, n_taken);
 }
 
 static void write_item(writer *w, const sched_batch *plan, const sched_item *item) {

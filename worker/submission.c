@@ -81,7 +81,16 @@ static void read_sampling(submission *s, const Pb__Submit *m, const Pb__Card *ca
     for (size_t i = 0; m->min_tokens && i < card->n_eos_tokens; i++) ban_early(s, card->eos_tokens[i]);
 }
 
-submission *submission_new(const Pb__Submit *m, const Pb__Card *card, errmsg *err) {
+static bool follow_grammar(submission *s, const Pb__Submit *m, vocabulary *words, errmsg *err) {
+    matcher_index *index = vocabulary_index(words, err);
+    if (index) s->grammar = matcher_new(index, m->grammar.data, m->grammar.len, m->stop_tokens, m->n_stop_tokens, err);
+    if (!(s->drafts.grammar = s->grammar)) return false;
+    for (size_t i = m->n_prompt; i < m->n_tokens; i++)
+        if (!matcher_advance(s->grammar, m->tokens[i])) return err_set(err, "the output so far breaks its grammar");
+    return true;
+}
+
+submission *submission_new(const Pb__Submit *m, const Pb__Card *card, vocabulary *words, errmsg *err) {
     if (!validate(m, card->n_vocab, card->max_model_len, err)) return NULL;
     submission *s = mem_zalloc(1, sizeof *s);
     s->id = m->id;
@@ -98,13 +107,16 @@ submission *submission_new(const Pb__Submit *m, const Pb__Card *card, errmsg *er
     for (size_t i = 0; i < m->n_stop_tokens; i++) s->stop_tokens[r->n_stop_tokens++] = m->stop_tokens[i];
     for (size_t i = 0; i < m->n_marks; i++) r->marks[r->n_marks++] = m->marks[i];
     if (m->cache_partition.len) memcpy(r->tenant, m->cache_partition.data, sizeof r->tenant);
-    return s;
+    if (!m->grammar.len || follow_grammar(s, m, words, err)) return s;
+    submission_free(s);
+    return NULL;
 }
 
 void submission_free(submission *s) {
     free(s->request.tokens.at);
     request_drafts_free(&s->drafts);
     prompt_scores_free(&s->scores);
+    matcher_free(s->grammar);
     free(s->biases.at);
     free(s->early_biases.at);
     free(s);
@@ -121,16 +133,9 @@ void submission_count_tokens(const submission *s, uint16_t *seen) {
         seen[tokens->at[i]] += (seen[tokens->at[i]] & OP_SEEN_COUNT) < OP_SEEN_COUNT;
 }
 
-op_sample submission_sample(const submission *s, int n_drafts, op_bias *biases, int32_t *n_biases) {
-    op_sample sample = s->sample;
-    sample.position = (uint32_t)s->request.tokens.n + n_drafts;
-    sample.n_unseen = n_drafts;
-    sample.seen = submission_has_penalties(s) ? (int32_t)s->request.slot : OP_NONE;
-    bool early = sample.position < s->min_length;
-    sample.first_bias = *n_biases;
-    sample.n_bias = (int32_t)(early ? s->early_biases.n : s->biases.n);
-    for (int i = 0; i < sample.n_bias; i++) biases[(*n_biases)++] = early ? s->early_biases.at[i] : s->biases.at[i];
-    return sample;
+void submission_advance(const sched_item *item) {
+    matcher *grammar = submission_of(item->request)->grammar;
+    for (uint32_t i = 0; grammar && i < item->n_tokens; i++) matcher_advance(grammar, (uint32_t)item->tokens[i]);
 }
 
 void submission_report(submission *s, const sched_item *item, const op_result *results, submission_output *out) {
@@ -148,7 +153,9 @@ void submission_report(submission *s, const sched_item *item, const op_result *r
     s->started = true;
     m->drafted = item->n_drafts;
     m->finish = finishes[item->finish];
-    if (item->finish == SCHED_FAILED) m->error = "the model produced logits that are not finite";
+    if (item->finish == SCHED_FAILED)
+        m->error = s->dead_end ? "the model's tokens cannot spell what the grammar asks for"
+                               : "the model produced logits that are not finite";
 
     if (item->n_tokens) {
         out->scores = s->scores;

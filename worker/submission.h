@@ -7,6 +7,7 @@
 #include "proto/link.h"
 #include "worker/prompt_scores.h"
 #include "worker/speculation/speculation.h"
+#include "worker/vocabulary.h"
 
 enum { SUBMISSION_MAX_BIASES = LINK_MAX_BIASES + LINK_MAX_STOP_TOKENS + MODEL_MAX_EOS };
 
@@ -19,6 +20,8 @@ typedef struct submission {
     uint32_t stop_tokens[LINK_MAX_STOP_TOKENS];
     op_sample sample;                  /* The fields that are the same at every position. */
     VEC(op_bias) biases, early_biases; /* The second, for use before min_length, also bans stop and EOS tokens. */
+    matcher *grammar;                  /* At the end of the tokens; NULL without one. */
+    bool dead_end;                     /* The grammar has allowed no token somewhere. */
     request_drafts drafts;
     prompt_scores scores;
 } submission;
@@ -26,13 +29,12 @@ typedef struct submission {
 static inline submission *submission_of(sched_request *request) { return (submission *)request; }
 
 /* Refuses a message that breaks the protocol's limits or the model's. */
-submission *submission_new(const Pb__Submit *message, const Pb__Card *card, errmsg *err);
+submission *submission_new(const Pb__Submit *message, const Pb__Card *card, vocabulary *words, errmsg *err);
 void submission_free(submission *s);
 
 bool submission_has_penalties(const submission *s);
 void submission_count_tokens(const submission *s, uint16_t *seen); /* Into a zeroed table; see OP_SEEN_COUNT. */
-/* How to choose the token after n_drafts of its drafts, but for the row. Appends its biases at biases[*n_biases]. */
-op_sample submission_sample(const submission *s, int n_drafts, op_bias *biases, int32_t *n_biases);
+void submission_advance(const sched_item *item);                   /* After the commit. */
 
 /* An Output, and the values that it points at. */
 typedef struct {

@@ -90,7 +90,17 @@ void job_init_random(job *j, uint64_t seed, uint32_t n_prompt, uint32_t max_toke
     for (; j->submit.n_prompt < n_prompt; j->submit.n_prompt++) vec_push(&j->tokens, rng_below(&seed, SMALLEST_VOCAB));
 }
 
+void job_constrain(job *j, const grammar_spec *spec, uint32_t *stop_token) {
+    grammar_error error;
+    require(grammar_compile(spec, &j->grammar, &error), &error.message);
+    j->submit.grammar = (ProtobufCBinaryData){j->grammar.len, (uint8_t *)j->grammar.data};
+    j->submit.n_stop_tokens = 1;
+    j->submit.stop_tokens = stop_token;
+}
+
 void job_free(job *j) {
+    buf_free(&j->scores);
+    buf_free(&j->grammar);
     free(j->tokens.at);
     buf_free(&j->bytes);
 }
@@ -107,6 +117,13 @@ static void deliver(const Pb__Output *out) {
     size_t n_top = j->submit.top_logprobs;
     CHECK(!j->finish);
     if (out->started) j->cached_tokens = out->cached_tokens;
+    CHECK(out->n_prompt_top_tokens == out->n_prompt_logprobs * n_top);
+    for (size_t i = 0; i < out->n_prompt_logprobs; i++) {
+        buf_add(&j->scores, &j->tokens.at[i + 1], sizeof(uint32_t));
+        buf_add(&j->scores, &out->prompt_logprobs[i], sizeof(float));
+        buf_add(&j->scores, &out->prompt_top_tokens[i * n_top], n_top * sizeof(uint32_t));
+        buf_add(&j->scores, &out->prompt_top_logprobs[i * n_top], n_top * sizeof(float));
+    }
     for (size_t i = 0; i < out->n_tokens; i++) {
         vec_push(&j->tokens, out->tokens[i]);
         buf_add(&j->bytes, &out->tokens[i], sizeof(uint32_t));

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/buf.h"
+#include "model/text/grammar.h"
 #include "worker/engine.h"
 
 typedef struct {
@@ -17,6 +18,8 @@ typedef struct {
     Pb__Sampling sampling;
     id_vec tokens; /* The prompt, then the output. */
     buf bytes;     /* Every token, log-probability and alternative that came back. */
+    buf scores;    /* The same for the prompt's tokens after the first, if they were scored. */
+    buf grammar;
     uint32_t cached_tokens;
     uint32_t n_steps, n_drafted; /* Steps that gave it tokens, and the drafts that they verified. */
     Pb__Output__Finish finish;
@@ -35,6 +38,7 @@ uint64_t rig_tight_pool(worker_config config); /* The smallest that holds two st
 /* Greedy, with no stop token. A job does not move. */
 void job_init(job *j, const uint32_t *prompt, uint32_t n_prompt, uint32_t max_tokens);
 void job_init_random(job *j, uint64_t seed, uint32_t n_prompt, uint32_t max_tokens);
+void job_constrain(job *j, const grammar_spec *spec, uint32_t *stop_token); /* The token outlives the job. */
 void job_free(job *j);
 
 void rig_submit(rig *r, job *j); /* With any output that it already has, as after a failover. */

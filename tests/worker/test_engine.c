@@ -61,6 +61,40 @@ TEST(lengths_at_edges_give_the_same_bytes_cold_and_cached) {
     rig_stop(&warm);
 }
 
+/* A reply, sent back as a prompt, scores as it was generated: beside others, in chunks, cached, and interrupted. */
+TEST(a_scored_prompt_has_the_bytes_of_its_generation) {
+    enum { N_SCORING = 4, LENGTH = 150 };
+    for (int caching = 0; caching < 2; caching++) {
+        rig r;
+        start(&r, *state, caching);
+        job source, scoring[N_SCORING];
+        job_init_random(&source, 3, 1, LENGTH);
+        source.sampling.temperature = 1;
+        source.submit.logprobs = true;
+        source.submit.top_logprobs = 2;
+        rig_run(&r, &source, 1);
+        for (uint32_t i = 0; i < N_SCORING; i++) {
+            job *j = &scoring[i];
+            job_init(j, source.tokens.at, 1 + i * LENGTH / (N_SCORING - 1), 2);
+            j->submit.logprobs = j->submit.prompt_logprobs = true;
+            j->submit.top_logprobs = 2;
+            rig_submit(&r, j);
+        }
+        for (int step = 0; step < 3; step++) rig_step(&r);
+        engine_control(r.engine, scoring[2].submit.id, PB__CONTROL__ACTION__PAUSE);
+        engine_control(r.engine, scoring[2].submit.id, PB__CONTROL__ACTION__RESUME);
+        while (rig_step(&r)) continue;
+        for (job *j = scoring; j < scoring + N_SCORING; j++) {
+            assert_int_equal(j->finish, PB__OUTPUT__FINISH__LENGTH);
+            assert_int_equal(j->scores.len, source.bytes.len / LENGTH * (j->submit.n_prompt - 1));
+            assert_memory_equal(j->scores.data, source.bytes.data, j->scores.len);
+            job_free(j);
+        }
+        job_free(&source);
+        rig_stop(&r);
+    }
+}
+
 /* Breaks a valid submission in the index-th way, and returns words of its refusal; NULL after the last way. */
 static const char *spoil(job *j, int index, const Pb__Card *card, uint64_t running_id) {
     static uint32_t rising[LINK_MAX_BIASES + 1], zeros[LINK_MAX_BIASES + 1], outside;
@@ -101,6 +135,8 @@ static const char *spoil(job *j, int index, const Pb__Card *card, uint64_t runni
     case 22: return m->bias_tokens = zeros, m->n_bias_tokens = m->n_biases = 2, "out of range";
     case 23: return m->bias_tokens = &outside, "out of range";
     case 24: return m->biases = &not_finite, "out of range";
+    case 25: return m->prompt_logprobs = true, "need the output's too";
+    case 26: return m->grammar = (ProtobufCBinaryData){3, (uint8_t *)zeros}, "grammar";
     default: return NULL;
     }
 }
@@ -174,6 +210,8 @@ int main(int argc, char **argv) {
         ON("tiny-llama", lengths_at_edges_give_the_same_bytes_cold_and_cached),
         ON("tiny-llama", a_submission_past_a_limit_is_refused_and_harms_nothing),
         ON("tiny-hybrid", submissions_at_every_limit_run),
+        ON("tiny-mtp", a_scored_prompt_has_the_bytes_of_its_generation),
+        ON("tiny-llama", a_scored_prompt_has_the_bytes_of_its_generation),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

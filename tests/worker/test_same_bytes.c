@@ -8,6 +8,12 @@
 
 #include <string.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#define SANITIZED 1
+#else
+#define SANITIZED 0
+#endif
+
 enum { N_JOBS = 8, N_SHARED = 41, AUTO = -1 };
 
 typedef struct {
@@ -21,13 +27,14 @@ typedef struct {
     bool parked;      /* A pool and a horizon so small that requests are parked. */
     bool paused;      /* Each request is paused and resumed on its way. */
     bool handed_over; /* Each request is cancelled on its way, and submitted again with its output so far. */
-    bool in_brief, with_ranks;
+    bool in_brief;
+    bool combines; /* A few such rows take most paths, for where the whole matrix would be slow. */
     drafter *drafter; /* In place of the model's own. */
 } condition;
 
 static const condition baseline = {"alone", .alone = true};
 static const condition conditions[] = {
-    {"c8", .in_brief = true, .with_ranks = true},
+    {"c8", .in_brief = true, .combines = true},
     {"c8, chunks of 1", .max_chunk = 1},
     {"c8, chunks of 7", .max_chunk = 7},
     {"alone, chunks of 7", .alone = true, .max_chunk = 7},
@@ -39,19 +46,19 @@ static const condition conditions[] = {
     {"c8, cached", .cached = true},
     {"alone, cached, chunks of 7", .alone = true, .cached = true, .max_chunk = 7},
     {"c8, parked", .parked = true},
-    {"c8, parked, cached", .with_ranks = true, .parked = true, .cached = true},
+    {"c8, parked, cached", .parked = true, .cached = true, .combines = true},
     {"c8, paused, cached", .paused = true, .cached = true},
     {"c8, handed over", .handed_over = true},
     {"alone, speculation auto", .alone = true, .speculation = AUTO},
-    {"c8, speculation auto, cached", .with_ranks = true, .speculation = AUTO, .cached = true},
+    {"c8, speculation auto, cached", .combines = true, .speculation = AUTO, .cached = true},
     {"c8, speculation 1", .speculation = 1},
-    {"c8, speculation 4, chunks of 7, cached", .with_ranks = true, .speculation = 4, .max_chunk = 7, .cached = true},
+    {"c8, speculation 4, chunks of 7, cached", .speculation = 4, .max_chunk = 7, .cached = true, .combines = true},
     {"c8, speculation 7", .speculation = 7},
     {"c8, speculation 4, parked", .speculation = 4, .parked = true},
     {"c8, true drafts, 1 thread", .speculation = 7, .drafter = draft_truth, .n_threads = 1},
     {"c8, true drafts, steps of 12 rows", .speculation = 7, .drafter = draft_truth, .max_rows = 12},
     {"c8, half-true drafts, paused, cached", .speculation = 4, .drafter = draft_half_truth, .paused = true,
-     .cached = true},
+     .cached = true, .combines = true},
     {"c8, half-true drafts, parked", .speculation = 7, .drafter = draft_half_truth, .parked = true},
     {"c8, garbage drafts", .speculation = 4, .drafter = draft_garbage},
 };
@@ -60,16 +67,17 @@ static const condition conditions[] = {
 typedef struct {
     const char *folder;
     int quantization;
-    bool brief; /* On CUDA, whose emulator is slow, only the conditions that are `in_brief`. */
+    bool brief; /* Where kernels are slow, in the CUDA emulator or under the sanitizers, only conditions `in_brief`. */
     int kv_cache_dtype;
+    bool has_tokenizer;
     bool has_head; /* Trained, with an MTP head. It takes only the conditions that speculate. */
-    int n_ranks;   /* With several, it takes only the conditions that are `with_ranks`. */
+    int n_ranks;   /* With several, it takes only the conditions that are marked `combines`. */
 } model;
 
 static const model models[] = {
-    {FIXTURES "/tiny-hybrid", .brief = false},
+    {FIXTURES "/tiny-hybrid", .has_tokenizer = true},
     {FIXTURES "/tiny-llama", .brief = false},
-    {FIXTURES "/tiny-mtp", .has_head = true},
+    {FIXTURES "/tiny-mtp", .has_tokenizer = true, .has_head = true},
     {FIXTURES "/quantised/fp8", .brief = true},
     {FIXTURES "/quantised/gptq", .brief = true},
     {FIXTURES "/quantised/compressed-zeros", .brief = true},
@@ -84,6 +92,21 @@ static const model models[] = {
 static const model *subject;
 static bool every_row;
 static job expected[N_JOBS];
+
+/* One thinks briefly and then follows a schema; the other calls a tool. */
+static void constrain(job *answering, job *calling) {
+    static uint32_t end_of_turn = 986;
+    json_t *schema = json_loads("{\"type\": \"object\", \"required\": [\"temperature\", \"note\"], \"properties\": "
+                                "{\"temperature\": {\"type\": \"integer\"}, \"note\": {\"minLength\": 20}}}",
+                                0, NULL);
+    grammar_tool tool = {"report_the_weather", schema, .strict = true};
+    job_constrain(answering, &(grammar_spec){CHAT_REASONING_OPEN, true, 2, GRAMMAR_JSON_SCHEMA, .constraint = schema},
+                  &end_of_turn);
+    job_constrain(calling, &(grammar_spec){.tools = &tool, .n_tools = 1, .tool_choice = GRAMMAR_TOOLS_REQUIRED},
+                  &end_of_turn);
+    answering->submit.max_tokens = calling->submit.max_tokens = 20;
+    json_decref(schema);
+}
 
 /* Prompts end on both sides of page edges, and the longer ones begin alike. */
 static void make_jobs(job *jobs) {
@@ -114,6 +137,7 @@ static void make_jobs(job *jobs) {
     biased->n_stop_tokens = 1;
     biased->stop_tokens = stop_tokens;
     biased->min_tokens = 9;
+    if (subject->has_tokenizer) constrain(&jobs[1], &jobs[2]);
 }
 
 static worker_config config_for(const condition *c) {
@@ -207,9 +231,11 @@ static int free_baseline(void **state __attribute__((unused))) {
 }
 
 static bool applies(const condition *c) {
-    if (subject->n_ranks && !c->with_ranks && !every_row) return false;
+    if (subject->n_ranks && !c->combines && !every_row) return false;
     if (subject->has_head && (!c->speculation || (c->drafter && !harness_on_cpu()))) return false;
-    return harness_on_cpu() || (!c->n_threads && (c->in_brief || !subject->brief));
+    if (c->n_threads && !harness_on_cpu()) return false;
+    int slowness = !harness_on_cpu() + SANITIZED;
+    return c->in_brief || !slowness || (!subject->brief && (slowness == 1 || c->combines));
 }
 
 static int run_matrix(void) {

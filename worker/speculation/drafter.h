@@ -4,6 +4,7 @@
 
 #include "common/buf.h"
 #include "kernels/ops.h"
+#include "model/text/matcher.h"
 
 typedef struct {
     int n;
@@ -17,3 +18,7 @@ typedef void drafter(const id_vec *tokens, const op_outcome *outcome, void **mem
 
 drafter draft_from_head;    /* What the MTP head drafted at the end of that step. */
 drafter draft_from_context; /* What followed the last time that the request's tokens ended as they do now. */
+
+/* Both leave the grammar as it was. */
+void draft_from_grammar(matcher *grammar, proposal *out); /* The text that must come next. */
+void draft_keep_allowed(matcher *grammar, proposal *p);   /* Cuts p before the first token that cannot stand. */

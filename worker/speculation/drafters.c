@@ -69,3 +69,16 @@ void draft_from_context(const id_vec *tokens, const op_outcome *outcome, void **
         out->confidence[out->n] = (float)length / (float)(length + 3);
     }
 }
+
+/* The text is certain, but the model may cut it into other tokens. */
+void draft_from_grammar(matcher *grammar, proposal *out) {
+    out->n = (int)matcher_forced(grammar, out->tokens, OP_MAX_DRAFTS);
+    for (int i = 0; i < out->n; i++) out->confidence[i] = i + 1 < out->n ? 0.95f : 0.8f;
+}
+
+void draft_keep_allowed(matcher *grammar, proposal *p) {
+    int n = 0;
+    while (n < p->n && matcher_advance(grammar, p->tokens[n])) n++;
+    matcher_rollback(grammar, (uint32_t)n);
+    p->n = n;
+}

@@ -5,7 +5,8 @@
 
 #include <math.h>
 
-enum { HEAD = 0, CONFIDENCE_LEVELS = 16 };
+enum { HEAD, CONTEXT, GRAMMAR };
+enum { CONFIDENCE_LEVELS = 16 };
 
 /* Trials that a guess is worth, and that are remembered for all requests and for one. */
 enum { PRIOR_TRIALS = 4, SHARED_MEMORY = 200, REQUEST_MEMORY = 32 };
@@ -26,7 +27,7 @@ typedef struct {
 
 struct speculation {
     speculation_config config;
-    drafter *drafters[SPECULATION_MAX_DRAFTERS];                       /* NULL where there is none. */
+    drafter *drafters[SPECULATION_MAX_DRAFTERS];                       /* NULL where there is none, and for GRAMMAR. */
     tally calibration[SPECULATION_MAX_DRAFTERS][2][CONFIDENCE_LEVELS]; /* By drafter, greediness and confidence. */
     tally head_record;
     costs costs;
@@ -42,7 +43,7 @@ speculation *speculation_new(const speculation_config *config) {
     speculation *s = mem_zalloc(1, sizeof *s);
     s->config = *config;
     s->drafters[HEAD] = config->only ? config->only : config->max_chain ? draft_from_head : NULL;
-    s->drafters[HEAD + 1] = config->only ? NULL : draft_from_context;
+    s->drafters[CONTEXT] = config->only ? NULL : draft_from_context;
     return s;
 }
 
@@ -167,12 +168,16 @@ static void propose(speculation *s, request_drafts *d, const sched_item *item, c
     float best = -1;
     d->chosen.n = 0;
     for (int k = 0; k < SPECULATION_MAX_DRAFTERS; k++) {
-        if (!s->drafters[k]) continue;
+        if (k == GRAMMAR ? !d->grammar || s->config.only : !s->drafters[k]) continue;
         score(s, k, d, item);
         proposal *p = &d->drafters[k].proposal;
         p->n = 0;
         if (item->finish) continue;
-        s->drafters[k](&item->request->tokens, outcome, &d->drafters[k].memory, p);
+        if (k == GRAMMAR)
+            draft_from_grammar(d->grammar, p);
+        else
+            s->drafters[k](&item->request->tokens, outcome, &d->drafters[k].memory, p);
+        if (k != GRAMMAR && d->grammar) draft_keep_allowed(d->grammar, p);
         if (s->config.fixed_depth) p->n = MIN(p->n, s->config.fixed_depth);
         proposal weighed = *p;
         float n_expected = weigh(s, k, d, &weighed);

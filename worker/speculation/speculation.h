@@ -6,7 +6,7 @@
 #include "scheduler/scheduler.h"
 #include "worker/speculation/drafter.h"
 
-enum { SPECULATION_MAX_DRAFTERS = 2 };
+enum { SPECULATION_MAX_DRAFTERS = 3 };
 
 typedef struct speculation speculation;
 
@@ -25,6 +25,7 @@ typedef struct {
     } drafters[SPECULATION_MAX_DRAFTERS];
     proposal chosen; /* With the chance that each token stands in place of its confidence. */
     bool greedy;
+    matcher *grammar; /* The request's, if it has one. */
 } request_drafts;
 
 void request_drafts_free(request_drafts *d);

@@ -1,0 +1,15 @@
+/* The model's tokens as text, which grammars need. It is indexed on a thread of its own while the weights load. */
+#pragma once
+
+#include "model/checkpoint/texts.h"
+#include "model/text/matcher.h"
+
+#define VOCABULARY_CACHE_BYTES (64 << 20) /* For masks. */
+
+typedef struct vocabulary vocabulary;
+
+vocabulary *vocabulary_new(const model_texts *texts, uint32_t n_vocab); /* Returns at once. texts outlives it. */
+void vocabulary_free(vocabulary *v);                                    /* After its matchers. Accepts NULL. */
+
+/* Waits for the index. NULL if the model has no tokenizer that works; err may be NULL. */
+matcher_index *vocabulary_index(vocabulary *v, errmsg *err);
