@@ -34,6 +34,8 @@ enum {
     OP_NONE = -1,         /* In any field that holds an index. */
 };
 
+#define OP_UNLIKELY (-1e9f) /* A logit that is finite, and never wins. */
+
 typedef struct op_device op_device;
 typedef struct op_matrix op_matrix;
 typedef void op_act; /* Activations: rows of FP32 or BF16, as op_info.act_type says, with no gaps. */
@@ -333,6 +335,10 @@ typedef struct {
     void (*accept)(op_device *dev, const op_batch *batch, const op_chain *chain);
     /* After the chain's batch is sampled: drafting_next for each of the step's sequences. */
     void (*draft_next)(op_device *dev, const op_batch *batch, const op_chain *chain);
+    /* `matmul` with a vocabulary's matrix, for drafts. shortlist has a byte for each run of OP_ALIGN logits. Where it
+     * is 0 they may be set to OP_UNLIKELY, which saves reading their weights. NULL in a back end that skips none. */
+    void (*draft_logits)(op_device *dev, float *y, const op_act *x, const op_matrix *w, int n_rows,
+                         const uint8_t *shortlist);
     /* The MTP head's input, with norms as in add_norm: y[r] = [norm(table[tokens[r]]) ; norm(hidden[r])], which is
      * 2 * hidden wide, and residual[r] = 0. Collective, as `embed` is. */
     void (*draft_stem)(op_device *dev, op_act *y, float *residual, const op_matrix *table, const uint32_t *tokens,

@@ -79,6 +79,32 @@ static void assert_no_sum_overflows(const op_backend *backend) {
 
 TEST(the_largest_codes_overflow_no_sum) { for_each_backend(assert_no_sum_overflows); }
 
+static void assert_a_shortlist_changes_no_listed_logit(const op_backend *backend) {
+    static float all[ROWS][N];
+    static const uint8_t shortlists[][N / OP_ALIGN] = {{0, 0, 0}, {0, 1, 0}, {1, 0, 4}, {1, 1, 1}};
+    op_info info;
+    errmsg err;
+    op_shape shape = tiny_hybrid_shape();
+    op_device *dev = backend->open(&(op_options){.n_threads = 1}, &info, &err);
+    assert_true(dev && backend->prepare(dev, &shape, &err));
+    op_part part = random_part(layout_of(LAYOUT_INT4), N, 1);
+    op_matrix *w = backend->matrix_new(dev, &(op_matrix_desc){OP_MATRIX_VOCAB, N, K, 1, {part}}, &err);
+    uint64_t rng = 1;
+    for (int i = 0; i < 11 * K; i++) x[i / K][i % K] = rng_signed(&rng);
+    backend->matmul(dev, all, x, w, 11);
+    for (size_t list = 0; list < COUNT_OF(shortlists); list++) {
+        for (int n_rows = 1; n_rows <= 11; n_rows += 5) {
+            memset(y, 0, sizeof y);
+            backend->draft_logits(dev, y[0], x, w, n_rows, shortlists[list]);
+            for (int i = 0; i < n_rows * N; i++)
+                assert_true(y[i / N][i % N] == (shortlists[list][i % N / OP_ALIGN] ? all[i / N][i % N] : OP_UNLIKELY));
+        }
+    }
+    backend->close(dev);
+}
+
+TEST(a_shortlist_changes_no_listed_logit) { for_each_backend(assert_a_shortlist_changes_no_listed_logit); }
+
 static float normal(uint64_t *rng) {
     return sqrtf(-2 * logf(0.5f - rng_signed(rng) / 2)) * cosf((float)M_PI * rng_signed(rng));
 }
@@ -154,6 +180,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_layout_conforms),
         cmocka_unit_test(the_largest_codes_overflow_no_sum),
+        cmocka_unit_test(a_shortlist_changes_no_listed_logit),
         cmocka_unit_test(rounding_is_no_worse_than_one_scale_for_32),
         cmocka_unit_test(other_rows_and_threads_change_no_bit),
     };

@@ -85,6 +85,7 @@ const op_backend cpu_backend = {
     .attention = cpu_attention,
     .gdn = cpu_gdn,
     .sample = cpu_sample,
+    .draft_logits = cpu_draft_logits,
     .draft_stem = cpu_draft_stem,
     .store_kv = cpu_store_kv,
 };

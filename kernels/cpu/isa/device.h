@@ -16,6 +16,7 @@
 #define cpu_add_norm PER_ISA(cpu_add_norm)
 #define cpu_sum_norm PER_ISA(cpu_sum_norm)
 #define cpu_matmul PER_ISA(cpu_matmul)
+#define cpu_draft_logits PER_ISA(cpu_draft_logits)
 #define cpu_matmul_scratch PER_ISA(cpu_matmul_scratch)
 #define cpu_attention PER_ISA(cpu_attention)
 #define cpu_attention_scratch PER_ISA(cpu_attention_scratch)
@@ -59,6 +60,8 @@ void cpu_embed(op_device *dev, float *residual, const op_matrix *table, const op
 void cpu_add_norm(op_device *dev, op_act *y, float *residual, const op_act *delta, const float *weight, int n_rows);
 void cpu_sum_norm(op_device *dev, op_act *y, float *residual, const float *weight, int n_rows);
 void cpu_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows);
+void cpu_draft_logits(op_device *dev, float *y, const op_act *x, const op_matrix *w, int n_rows,
+                      const uint8_t *shortlist);
 void cpu_attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer, const op_batch *batch);
 void cpu_store_kv(op_device *dev, op_act *kv, const op_attention_layer *layer, const op_batch *batch);
 void cpu_draft_stem(op_device *dev, op_act *y, float *residual, const op_matrix *table, const uint32_t *tokens,

@@ -152,3 +152,23 @@ void cpu_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, in
                       (int)(end - first));
     }
 }
+
+void cpu_draft_logits(op_device *dev, float *y, const op_act *x, const op_matrix *w, int n_rows,
+                      const uint8_t *shortlist) {
+    matrix m = *(const matrix *)w;
+    segment *s = m.segments;
+    if (m.n_segments == 1 && in_strips(s) && s->n_packs * sizeof *s->chosen <= UP_ROWS_BYTES) {
+        int *chosen = (int *)(((cpu_device *)dev)->scratch + PACKED_ROWS_BYTES), n = 0;
+        for (int strip = 0; strip < s->n_packs; strip++) {
+            if (shortlist[strip * LANES / OP_ALIGN])
+                chosen[n++] = strip;
+            else
+                for (size_t r = 0; r < (size_t)n_rows; r++)
+                    vec_store(y + r * m.width + (size_t)strip * LANES, vec_splat(OP_UNLIKELY));
+        }
+        if (!n) return;
+        s->chosen = chosen;
+        s->n_packs = n;
+    }
+    cpu_matmul(dev, y, x, (const op_matrix *)&m, n_rows);
+}

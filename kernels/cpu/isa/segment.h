@@ -14,6 +14,7 @@ typedef struct {
     int n_packs;  /* Panels or strips. */
     size_t pack_bytes;
     char *packs;
+    const int *chosen; /* If not NULL, strips_multiply takes only these n_packs strips. */
 } segment;
 
 /* Rows of results, `stride` floats apart. */

@@ -220,7 +220,10 @@ static void multiply_pairs(const void *context, int task, int thread) {
     for (int i = part_start(task, job->n_pairs, job->n_tasks); i < end; i++) {
         p.strips[0] = i * job->pair_step;
         p.strips[1] = p.strips[0] + (p.strips[0] + job->gap < s->n_packs ? job->gap : 0);
-        for (int j = 0; j < PAIR; j++) p.weights[j] = s->packs + p.strips[j] * s->pack_bytes;
+        for (int j = 0; j < PAIR; j++) {
+            if (s->chosen) p.strips[j] = s->chosen[p.strips[j]];
+            p.weights[j] = s->packs + p.strips[j] * s->pack_bytes;
+        }
         (job->out.n_rows <= 2 * HEIGHT ? multiply_few_rows : multiply_many_rows)(&p);
     }
 }
