@@ -228,6 +228,7 @@ typedef struct {
     op_seq *seqs;
     op_sample *samples;
     op_result *results;
+    const uint8_t *shortlist; /* For draft_logits; NULL to draft from the whole vocabulary. */
 } op_chain;
 
 /* ---- Layers. Their pointers are to the device. ---- */

@@ -79,6 +79,7 @@ static step_memory carve_step(const layout *l, carver *c, size_t n_seen) {
     m.answers = carve(c, answers.n_bytes, 1);
     m.biases = carve(c, (size_t)s->max_samples * SUBMISSION_MAX_BIASES, sizeof *m.biases);
     m.masks = carve(c, s->max_samples * op_mask_words(s->n_vocab), sizeof *m.masks);
+    m.shortlist = carve(c, DIV_UP(s->n_vocab, OP_ALIGN), sizeof *m.shortlist);
     m.seen = carve(c, n_seen * s->n_vocab, sizeof *m.seen);
     return m;
 }

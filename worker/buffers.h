@@ -20,6 +20,7 @@ typedef struct {
     char *plan, *answers;
     op_bias *biases;
     uint32_t *masks;
+    uint8_t *shortlist;
     uint16_t *seen; /* A row for each slot on the device; one row on the host. */
 } step_memory;
 

@@ -107,7 +107,10 @@ void forward_draft(const device *dev, const weights *w, const activations *a, co
     mtp_stem(dev, w, a, rows.tokens, pass ? a->normed : a->sampled, rows.n_rows);
     mix(dev, &w->mtp.layer, a, &rows);
     finish_layer(dev, &w->mtp.layer, a, w->mtp.final_norm, rows.n_rows);
-    ops->matmul(d, a->logits, a->normed, w->mtp.head, rows.n_rows);
+    if (chain->shortlist)
+        ops->draft_logits(d, a->logits, a->normed, w->mtp.head, rows.n_rows, chain->shortlist);
+    else
+        ops->matmul(d, a->logits, a->normed, w->mtp.head, rows.n_rows);
     ops->sample(d, a->logits, &rows);
     ops->draft_next(d, batch, chain);
 }

@@ -1,6 +1,7 @@
 #include "worker/runner.h"
 
 #include "common/util.h"
+#include "worker/speculation/shortlist.h"
 #include "worker/step_writer.h"
 #include "worker/submission.h"
 
@@ -23,7 +24,8 @@ struct runner {
     const budget *budget;
     char *pool;
     buffers buffers;
-    VEC(graph) graphs; /* By rising sequences, then depth. */
+    shortlist shortlist; /* Zeroed if there is none. */
+    VEC(graph) graphs;   /* By rising sequences, then depth. */
 
     /* The round being queued. */
     op_batch batch;
@@ -135,6 +137,10 @@ static void find_attachments(const runner *r, const order *o, struct iovec piece
     pieces[2] = (struct iovec){host->masks, o->n_bytes.masks};
 }
 
+static void upload_shortlist(const runner *r) {
+    r->dev->ops->upload(r->dev->handle, r->buffers.device.shortlist, r->shortlist.runs, r->shortlist.n_runs);
+}
+
 static void run_round(runner *r, const order *o) {
     const op_backend *ops = r->dev->ops;
     const step_memory *from = &r->buffers.host, *to = &r->buffers.device;
@@ -142,6 +148,7 @@ static void run_round(runner *r, const order *o) {
     ops->upload(r->dev->handle, to->plan, from->plan, o->n_bytes.plan);
     if (o->n_bytes.biases) ops->upload(r->dev->handle, to->biases, from->biases, o->n_bytes.biases);
     if (o->n_bytes.masks) ops->upload(r->dev->handle, to->masks, from->masks, o->n_bytes.masks);
+    if (shortlist_note(&r->shortlist, r->host.tokens, r->batch.n_rows)) upload_shortlist(r);
     if (o->graph == OP_NONE)
         queue_round(r);
     else
@@ -201,11 +208,21 @@ void runner_follow(runner *r, errmsg *err) {
 
 /* ---- The runner ---- */
 
+static bool start_shortlist(runner *r, errmsg *err) {
+    const op_shape *shape = &r->budget->shape;
+    if (!r->w->has_mtp || !r->dev->ops->draft_logits) return true;
+    r->shortlist = shortlist_make(r->buffers.host.shortlist, op_first_token(shape, shape->rank), op_own_tokens(shape));
+    r->buffers.chain.shortlist = r->buffers.device.shortlist;
+    upload_shortlist(r);
+    return r->dev->ops->wait(r->dev->handle, err);
+}
+
 runner *runner_new(const device *dev, const weights *w, const budget *b, errmsg *err) {
     runner *r = mem_zalloc(1, sizeof *r);
     *r = (runner){.dev = dev, .w = w, .budget = b};
     if (buffers_allocate(&r->buffers, dev, &b->shape, &b->sched, b->n_gdn_layers, err) &&
-        (r->pool = dev->ops->alloc(dev->handle, b->pool, err)) && (!dev->info.graphs || capture_graphs(r, err)))
+        (r->pool = dev->ops->alloc(dev->handle, b->pool, err)) && start_shortlist(r, err) &&
+        (!dev->info.graphs || capture_graphs(r, err)))
         return r;
     runner_free(r);
     return NULL;

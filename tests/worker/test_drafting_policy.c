@@ -2,6 +2,7 @@
  * and the drafter that copies from the context. */
 #include "common/util.h"
 #include "tests/test.h"
+#include "worker/speculation/shortlist.h"
 #include "worker/speculation/speculation.h"
 
 #include <math.h>
@@ -144,8 +145,26 @@ TEST(the_context_drafter_follows_the_longest_match_and_repeats_a_cycle) {
     assert_true(strong.confidence[0] > weak.confidence[0]);
 }
 
+TEST(the_shortlist_keeps_what_is_in_use_and_stays_short) {
+    enum { FIRST = SHORTLIST_COMMON - 4 * OP_ALIGN, N_RUNS = 10000 };
+    static uint8_t runs[N_RUNS];
+    shortlist s = shortlist_make(runs, FIRST, N_RUNS * OP_ALIGN - 3);
+    uint32_t others[] = {FIRST - 1, FIRST + N_RUNS * OP_ALIGN, FIRST}, favourite = FIRST + 77 * OP_ALIGN;
+    assert_false(shortlist_note(&s, others, COUNT_OF(others)));
+    for (uint32_t run = 100; run < N_RUNS; run++) {
+        uint32_t token = FIRST + run * OP_ALIGN + run % OP_ALIGN;
+        assert_true(shortlist_note(&s, &token, 1));
+        if (run % 100 == 0) shortlist_note(&s, &favourite, 1);
+        assert_true(runs[run] && runs[MAX(100, (int)run - 900)] && runs[77] && runs[0] && runs[3] && !runs[4]);
+    }
+    int n_listed = 0;
+    for (int run = 0; run < N_RUNS; run++) n_listed += runs[run] != 0;
+    assert_in_range(n_listed, SHORTLIST_RECENT_RUNS, 4 + 2 * SHORTLIST_RECENT_RUNS);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_shortlist_keeps_what_is_in_use_and_stays_short),
         cmocka_unit_test(auto_is_never_much_slower_than_off_and_is_near_the_best_fixed_depth),
         cmocka_unit_test(the_context_drafter_follows_the_longest_match_and_repeats_a_cycle),
     };

@@ -28,7 +28,7 @@ typedef struct {
     bool paused;      /* Each request is paused and resumed on its way. */
     bool handed_over; /* Each request is cancelled on its way, and submitted again with its output so far. */
     bool in_brief;
-    bool combines; /* A few such rows take most paths, for where the whole matrix would be slow. */
+    bool combines;    /* A few such rows take most paths, for where the whole matrix would be slow. */
     drafter *drafter; /* In place of the model's own. */
 } condition;
 
@@ -84,9 +84,9 @@ static const model models[] = {
     {FIXTURES "/tiny-gguf-hybrid/model.gguf", .brief = true},
     {FIXTURES "/tiny-hybrid", QUANTIZATION_INT4, .brief = true},
     {FIXTURES "/tiny-hybrid", .brief = true, .kv_cache_dtype = KV_CACHE_FP8},
-    {FIXTURES "/tiny-hybrid", .n_ranks = 2},
+    {FIXTURES "/tiny-hybrid", .has_tokenizer = true, .n_ranks = 2},
     {FIXTURES "/tiny-mtp", .has_head = true, .n_ranks = 2},
-    {FIXTURES "/tiny-gguf-hybrid/model.gguf", .n_ranks = 2},
+    {FIXTURES "/tiny-gguf-hybrid/model.gguf", .brief = true, .n_ranks = 2},
 };
 
 static const model *subject;
@@ -231,7 +231,7 @@ static int free_baseline(void **state __attribute__((unused))) {
 }
 
 static bool applies(const condition *c) {
-    if (subject->n_ranks && !c->combines && !every_row) return false;
+    if (subject->n_ranks && !c->combines && !c->in_brief && !every_row) return false;
     if (subject->has_head && (!c->speculation || (c->drafter && !harness_on_cpu()))) return false;
     if (c->n_threads && !harness_on_cpu()) return false;
     int slowness = !harness_on_cpu() + SANITIZED;

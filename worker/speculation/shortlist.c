@@ -1,0 +1,29 @@
+#include "worker/speculation/shortlist.h"
+
+/* A run stays listed until two lots of SHORTLIST_RECENT_RUNS others have been met without it. */
+enum { UNLISTED, EARLIER, RECENT, COMMON };
+
+shortlist shortlist_make(uint8_t *runs, int first_token, int n_tokens) {
+    shortlist s = {runs, (uint32_t)first_token, (uint32_t)op_aligned(n_tokens) / OP_ALIGN, 0};
+    for (uint32_t i = 0; i < s.n_runs; i++)
+        runs[i] = s.first_token + i * OP_ALIGN < SHORTLIST_COMMON ? COMMON : UNLISTED;
+    return s;
+}
+
+static void age(shortlist *s) {
+    for (uint8_t *run = s->runs; run < s->runs + s->n_runs; run++) *run -= *run == EARLIER || *run == RECENT;
+    s->n_recent = 0;
+}
+
+bool shortlist_note(shortlist *s, const uint32_t *tokens, int n) {
+    bool changed = false;
+    for (int i = 0; i < n; i++) {
+        uint32_t run = (tokens[i] - s->first_token) / OP_ALIGN;
+        if (run >= s->n_runs || s->runs[run] >= RECENT) continue;
+        if (s->n_recent == SHORTLIST_RECENT_RUNS) age(s);
+        s->runs[run] = RECENT;
+        s->n_recent++;
+        changed = true;
+    }
+    return changed;
+}
