@@ -58,8 +58,7 @@ static void open_conversation(agent *a) {
     a->home = NULL;
 }
 
-static replica *choose_replica(agent *a, int router) {
-    trial *t = a->trial;
+static replica *choose_replica(trial *t, agent *a, int router) {
     if (t->run->policy == POLICY_FLEET) return NULL;
     if (t->run->policy == POLICY_ROUND_ROBIN || !a->home)
         a->home = &t->world->replicas[t->next_replica[router]++ % WORLD_MAX_REPLICAS];
@@ -70,7 +69,8 @@ static void turn_ended(world_request *r);
 
 static void take_turn(void *context) {
     agent *a = context;
-    if (a->trial->world->now_ns >= a->trial->end_ns) return;
+    trial *t = a->trial;
+    if (t->world->now_ns >= t->end_ns) return;
     if (!a->n_turns_left || a->history.n > MAX_CONVERSATION) open_conversation(a);
     a->n_turns_left--;
     uint32_t n_result = log_uniform(a, 50, 8000);
@@ -81,8 +81,8 @@ static void take_turn(void *context) {
     r->n_output = log_uniform(a, 30, 1000);
     r->mark = a->n_system;
     r->router = (int)rng_below(&a->rng, WORLD_ROUTERS);
-    r->direct = choose_replica(a, r->router);
-    world_send(a->trial->world, r);
+    r->direct = choose_replica(t, a, r->router);
+    world_send(t->world, r);
 }
 
 static void turn_ended(world_request *r) {

@@ -235,15 +235,15 @@ static void reach_router(world *w, world_event *e) {
 /* ---- The world ---- */
 
 static void happen(world *w, world_event *e) {
-    bool is_current = !e->replica || e->replica->life == e->life;
+    replica *r = e->replica;
+    bool is_current = r && r->life == e->life;
     if (e->kind == TO_REPLICA && is_current) {
-        replica *r = e->replica;
         vec_push(&r->inbox, e);
         if (!r->batch) replica_turn(r);
         return;
     }
     if (e->kind == TO_ROUTER) reach_router(w, e);
-    if (e->kind == CALL && is_current) e->call(e->context);
+    if (e->kind == CALL && (!r || is_current)) e->call(e->context);
     event_free(e);
 }
 
