@@ -16,7 +16,9 @@ typedef struct {
     bool json, version;
 } common_config;
 
-static common_config config = {.url = "http://127.0.0.1:8000"};
+#define DEFAULT_URL "http://127.0.0.1:8000"
+
+static common_config config = {.url = DEFAULT_URL};
 
 static const option common_options[] = {
     {"url", OPTION_TEXT, offsetof(common_config, url), "URL", "The server.", 0, 0},
@@ -35,12 +37,16 @@ static const option common_options[] = {
 };
 static const option_group common_groups[] = {{"Common options", common_options, &config}, {0}};
 
+/* The help shows the present values as defaults, and those that were given may be secret. */
+static void forget_given_options(void) { config = (common_config){.url = DEFAULT_URL}; }
+
 static void print_overview(FILE *out) {
     fputs("Usage: routerctl [--url URL] [--api-key KEY] COMMAND [--json]\n\n"
           "Inspects, operates, talks to and measures a Ballast server.\n\nCommands:\n",
           out);
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         fprintf(out, "  %-9s %s\n", commands[i]->name, commands[i]->summary);
+    forget_given_options();
     options_help(common_groups, out);
     fputs("\nExit status: 0 success, 1 a request failed, 2 bad usage, 3 no connection,\n"
           "4 not ready, 5 key refused.\n"
@@ -51,6 +57,7 @@ static void print_overview(FILE *out) {
 static void print_help(const command *cmd, const option_group *groups) {
     printf("Usage: routerctl %s [OPTIONS]%s%s\n\n%s\n\n%s\n", cmd->name, cmd->words ? " " : "",
            cmd->words ? cmd->words : "", cmd->summary, cmd->details);
+    forget_given_options();
     options_help(groups, stdout);
 }
 

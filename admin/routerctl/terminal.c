@@ -101,10 +101,18 @@ static void drop_spare_columns(const char *spare, int *widths, int max_width) {
             }
 }
 
+/* With the spaces before it: a phrase up to its comma, or a word if that phrase is too long for any line. */
+static size_t next_piece(const char *text, int room) {
+    size_t n_spaces = strspn(text, " ");
+    const char *start = text + n_spaces, *comma = strstr(start, ", ");
+    size_t n = comma ? (size_t)(comma + 1 - start) : strlen(start);
+    return n_spaces + (width_of(start, n) <= room ? n : strcspn(start, " "));
+}
+
 static void write_folded(const char *text, int indent, int max_width, buf *out) {
     int room = max_width - indent < MIN_FOLDED_WIDTH ? INT_MAX : max_width - indent;
     for (int used = 0; *text;) {
-        size_t n_spaces = strspn(text, " "), n = n_spaces + strcspn(text + n_spaces, " ");
+        size_t n = next_piece(text, room), n_spaces = strspn(text, " ");
         if (used && used + width_of(text, n) > room) {
             buf_printf(out, "\n%*s", indent, "");
             text += n_spaces;

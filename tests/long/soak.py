@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import socket
 import ssl
 import statistics
@@ -93,12 +94,17 @@ def encode(rng: random.Random, use_h2: bool, window: int = 65535, **fields: Any)
     return session.data_to_send()
 
 
+def without_heartbeats(stream: str) -> str:
+    return re.sub(r"\n{3,}", "\n\n", stream).lstrip("\n")
+
+
 def finishes(target: Target, rng: random.Random, use_h2: bool) -> None:
     verify = target.contexts.get(use_h2, False)
     with httpx.Client(http1=not use_h2, http2=use_h2, verify=verify, trust_env=False, timeout=120) as client:
         url, headers = target.server.url + COMPLETIONS, {"x-api-key": KEY}
         assert client.post(url, json={"top_p": 2}, headers=rng.choice([headers, {}])).status_code in (400, 401)
-        assert target.text_of(parse_events(client.post(url, json=STEADY, headers=headers).text)) == target.expected
+        stream = client.post(url, json=STEADY, headers=headers).text
+        assert target.text_of(parse_events(without_heartbeats(stream))) == target.expected
 
 
 def leaves(target: Target, rng: random.Random, use_h2: bool) -> None:

@@ -19,6 +19,7 @@ from scripted import HOSTILE, ROUTERCTL, WORKER, answer, delta, event, routerctl
 )
 def test_help(command):
     assert f"  {command} " in routerctl("--help").stdout
+    assert "secret" not in routerctl("--api-key=secret", command, "--admin-key=secret", "--help").stdout
     assert routerctl(command, "--help").stdout.startswith(f"Usage: routerctl {command}")
 
 
