@@ -13,5 +13,5 @@ add_library(router STATIC
   output/call_parser.c output/markup.c output/tool_set.c
   output/decoder.c output/stop_string.c output/utf8_stream.c)
 target_link_libraries(router
-  PUBLIC proto http chat text common PkgConfig::jansson
+  PUBLIC proto http chat grammar text common PkgConfig::jansson
   PRIVATE PkgConfig::crypto PkgConfig::event PkgConfig::xxhash)

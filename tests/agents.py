@@ -3,10 +3,11 @@
 import functools
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import anthropic
 import openai
+import pydantic
 from rig import ROOT
 
 XML_TEMPLATE = ROOT / "tests/fixtures/chat/xml_calls.jinja"
@@ -166,3 +167,39 @@ class MessagesAgent(Agent):
 
 
 AGENTS = ChatAgent, ResponsesAgent, MessagesAgent
+
+
+class Place(pydantic.BaseModel, extra="forbid"):
+    city: str = pydantic.Field(pattern="^[A-Z][a-z]{2,11}$")
+    size: Literal["small", "large"]
+    rank: int | None = pydantic.Field(ge=1, le=9)
+
+
+def check_tool_loop(kind: type[Agent], url: str, thinks: bool, **options: Any) -> list[Turn]:
+    """For a real model, which is made to call each tool in turn. Any model can, since the tools are strict."""
+    schema = Place.model_json_schema()
+    tools = [
+        {"name": name, "description": "Looks a place up.", "parameters": schema, "strict": True}
+        for name in ("find", "map")
+    ]
+    agent = kind(url, "You plan trips.", "Find the capital of France, and map it.", tools, thinks)
+    turns: list[Turn] = []
+    for name in "find", "map", "find":
+        turn = agent.ask(True, name, max_tokens=300, **options)
+        [(called, arguments)] = turn.calls
+        assert (called, turn.finish) == (name, "tool_calls")
+        assert not turns or turn.n_cached >= 0.95 * turns[-1].n_prompt
+        agent.answer(f"{Place.model_validate(arguments, strict=True).city} is here.")
+        turns.append(turn)
+    return turns
+
+
+def parse_with_each_sdk(url: str, question: str, form: type[pydantic.BaseModel], **options: Any) -> list[Any]:
+    gpt, claude = clients(url)
+    request: Any = {"model": "", "extra_body": {"max_tokens": 100, **options}}
+    messages = [{"role": "user", "content": question}]
+    return [
+        gpt.chat.completions.parse(**request, messages=messages, response_format=form).choices[0].message.parsed,
+        gpt.responses.parse(**request, input=messages, text_format=form).output_parsed,
+        claude.messages.parse(**request, messages=messages, max_tokens=100, output_format=form).parsed_output,
+    ]

@@ -96,7 +96,9 @@ static bool read_tool_choice(reading *r, const json_t **name) {
 /* A name that could not be read back out of a call. */
 static bool is_unusable(const json_t *name) {
     size_t len = json_string_length(name);
-    return !len || len > MARKUP_MAX_NAME_BYTES || strcspn(json_string_value(name), "<>\"\\\n") != len;
+    for (const char *c = json_string_value(name); c < json_string_value(name) + len; c++)
+        if ((uint8_t)*c < ' ' || strchr("<>\"\\", *c)) return true;
+    return !len || len > MARKUP_MAX_NAME_BYTES;
 }
 
 /* The template has taken the tools, so each is null or has a name. */
@@ -106,7 +108,7 @@ static bool read_tool(reading *r, const json_t *tool, uint32_t position, const j
     grammar_tool read = {json_string_value(name), json_in_get(function, "parameters"), false};
     if (!name) return true;
     if (is_unusable(name))
-        return api_error_field(r->e, "", "needs a name of 1 to %d bytes, without < > \" \\ or a line break",
+        return api_error_field(r->e, "", "needs a name of 1 to %d bytes, without < > \" \\ or control characters",
                                MARKUP_MAX_NAME_BYTES);
     if (!json_in_bool(function, "strict", &read.strict, r->e)) return false;
     if (tool_set_find(r->g->tools, read.name, strlen(read.name))) return true;
@@ -158,7 +160,12 @@ static bool compile(reading *r) {
     const char *answer_field = r->answer_field ? r->answer_field : "tools";
     if (!r->g->model->tokenizer || !r->g->model->eos_tokens.n)
         return api_error_field(r->e, answer_field, "cannot be used with a model that has no tokenizer or no EOS token");
-    return r->spec.tool_choice == GRAMMAR_TOOLS_NONE || api_error_field(r->e, answer_field, "cannot be enforced");
+    grammar_error problem;
+    if (grammar_compile(&r->spec, &r->g->grammar, &problem)) return true;
+    if (problem.tool < 0) return api_error_field(r->e, answer_field, "cannot be used: %s", problem.message.text);
+    api_error_field(r->e, r->g->dialect->tool_schema_field, "of %.64s cannot be used: %s",
+                    r->tools.at[problem.tool].name, problem.message.text);
+    return api_error_within(r->e, "tools", r->positions.at[problem.tool]);
 }
 
 /* A grammar ends only in a stop token. So where EOS is to be ignored, it is put off for as long as the grammar allows.

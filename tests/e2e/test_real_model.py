@@ -4,7 +4,9 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import pydantic
 import pytest
+from agents import parse_with_each_sdk
 from rig import BALLAST, ROOT, Exited, Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,6 +40,15 @@ def test_eight_clients_get_right_answers(real):
         answers = list(pool.map(ask, 2 * list(CAPITALS)))
     assert answers[:4] == answers[4:]
     assert all(city in answer for city, answer in zip(CAPITALS.values(), answers, strict=False)), answers
+
+
+def test_parse_gives_an_object(real):
+    class Capital(pydantic.BaseModel):
+        country: str
+        city: str
+
+    answers = parse_with_each_sdk(real.url, "What is the capital of France? Answer in JSON.", Capital, temperature=0)
+    assert answers == 3 * answers[:1] and isinstance(answers[0], Capital) and answers[0].city == "Paris"
 
 
 @pytest.mark.parametrize("n_ranks", [1, 2])
