@@ -287,8 +287,8 @@ static bool read_prompts(const reading *r) {
     return true;
 }
 
-generation *generation_parse(const json_t *body, const dialect *d, const served_model *model, const char *tenant,
-                             api_error *e) {
+static generation *read_request(const json_t *body, const dialect *d, const served_model *model, const char *tenant,
+                                api_error *e) {
     generation *g = mem_zalloc(1, sizeof *g);
     *g = (generation){.dialect = d, .model = model, .n_bytes = sizeof *g};
     reading r = {.body = body, .g = g, .e = e, .submit = PB__SUBMIT__INIT};
@@ -298,6 +298,17 @@ generation *generation_parse(const json_t *body, const dialect *d, const served_
         return g;
     generation_free(g);
     return NULL;
+}
+
+generation *generation_parse(const json_t *body, const dialect *d, const served_model *model, const char *tenant,
+                             api_error *e) {
+    json_t *request = d->translate ? d->translate(body, e) : json_incref((json_t *)body);
+    generation *g = request ? read_request(request, d, model, tenant, e) : NULL;
+    json_decref(request);
+    if (!g || !d->repeat) return g;
+    d->repeat(body, &g->repeated);
+    g->n_bytes += g->repeated.cap;
+    return g;
 }
 
 void generation_free(generation *g) {

@@ -43,16 +43,10 @@ struct intake {
 };
 
 static bool read_generation(intake *in, const json_t *body) {
-    const dialect *d = in->dialect;
-    json_t *request = d->translate ? d->translate(body, &in->error) : json_incref((json_t *)body);
-    generation *g = in->generation =
-        request ? generation_parse(request, d, in->model, in->tenant->partition, &in->error) : NULL;
-    json_decref(request);
+    generation *g = in->generation = generation_parse(body, in->dialect, in->model, in->tenant->partition, &in->error);
     if (!g) return false;
     g->tenant = in->tenant->index;
     for (uint32_t i = 0; i < g->n_prompts; i++) fleet_hash_prompt(&g->prompts[i].submit, &g->prompts[i].keys);
-    if (d->repeat) d->repeat(body, &g->repeated);
-    g->n_bytes += g->repeated.cap;
     return true;
 }
 

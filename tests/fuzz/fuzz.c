@@ -92,6 +92,7 @@ bool fuzz_run(const char *data, size_t len, errmsg *err) {
     bool accepted = fuzz_one((fuzz_bytes){data, len}, err);
     remove_files();
     if (accepted || strstr(err->text, folder) || !strncmp(err->text, "tokenizer", strlen("tokenizer"))) return accepted;
+    if (!strncmp(err->text, FUZZ_NO_FILE, strlen(FUZZ_NO_FILE))) return false;
     log_error("this refusal names no file: %s", err->text);
     abort();
 }

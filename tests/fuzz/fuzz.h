@@ -6,6 +6,7 @@
 #include "common/error.h"
 
 #define FUZZ_SEPARATOR "\n====\n"
+#define FUZZ_NO_FILE "input" /* Opens the refusals of a target that reads no file. */
 
 enum { FUZZ_MAX_FILE_BYTES = 4 << 20 };
 

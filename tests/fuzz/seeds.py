@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from api_seeds import output_seeds, request_seeds, template_seeds
 from grammar_seeds import grammar_seeds
 from http_seeds import http_seeds
 from link_seeds import to_router_seeds, to_worker_seeds
@@ -136,6 +137,9 @@ def write_seeds(folder: Path) -> None:
         "tokenizer": tokenizer_seeds(),
         "grammar": grammar_seeds(),
         "http": http_seeds(),
+        "template": template_seeds(),
+        "output": output_seeds(),
+        "request": request_seeds(),
         "to_router": to_router_seeds(),
         "to_worker": to_worker_seeds(),
     }

@@ -7,7 +7,10 @@ from rig import BUILD
 from seeds import write_seeds
 
 
-@pytest.mark.parametrize("target", ["safetensors", "gguf", "tokenizer", "http", "grammar", "to_router", "to_worker"])
+@pytest.mark.parametrize(
+    "target",
+    ["safetensors", "gguf", "tokenizer", "http", "grammar", "to_router", "to_worker", "template", "output", "request"],
+)
 def test_the_seeds_load(tmp_path, target):
     write_seeds(tmp_path)
     seeds = list((tmp_path / target).glob("valid-*"))

@@ -47,8 +47,9 @@ static decoder_rules rules_for(chat_call_format format, chat_reasoning reasoning
 
 /* In tokens of up to max_len bytes. */
 static void feed(decoder *d, const char *text, uint32_t max_len, uint64_t *rng) {
-    for (size_t len; *text && d->finish == DECODER_RUNNING; text += len) {
-        len = strnlen(text, 1 + rng_below(rng, max_len));
+    for (size_t len, left = strlen(text); left && d->finish == DECODER_RUNNING; text += len, left -= len) {
+        len = 1 + rng_below(rng, max_len);
+        len = MIN(len, left);
         while (tokenizer_find(tok, text, len) == TOKEN_NONE) len--;
         decoder_feed(d, tokenizer_find(tok, text, len));
     }

@@ -1,0 +1,100 @@
+"""Seeds for the template, output and request targets."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
+PROPERTIES = {"s": {"type": "string"}, "u": {"anyOf": [{"$ref": "#/$defs/n"}, {"type": ["string", "null"]}]}}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": {"n": {"type": "integer"}}}
+XML = b"<function=f>\n<parameter=s>\na\n</parameter>\n<parameter=u>\nNone\n</parameter>\n</function>"
+JSON = b'{"name": "f", "arguments": {"s": "\\"", "u": [1]}}'
+TOOL = {"name": "f", "description": "d", "parameters": SCHEMA}
+USER = {"role": "user", "content": [{"type": "text", "text": "a"}]}
+CALLS = [{"id": name, "type": "function", "function": {"name": "f", "arguments": '{"s": "a'}} for name in "ab"]
+CHAT: dict[str, Any] = {
+    "messages": [
+        {"role": "system", "content": "x-anthropic-billing-header: 1\nb"},
+        USER,
+        {"role": "assistant", "content": "<think>a</think>b", "tool_calls": CALLS},
+        *({"role": "tool", "tool_call_id": name, "content": "r"} for name in "ba"),
+    ],
+    "tools": [{"type": "function", "function": TOOL}],
+    "reasoning_effort": "high",
+}
+RESPONSES = {
+    "instructions": "a",
+    "input": [
+        USER,
+        {"type": "reasoning", "content": [], "summary": [{"type": "summary_text", "text": "a"}]},
+        {"type": "message", "role": "assistant", "content": "a"},
+        {"type": "function_call", "call_id": "a", "namespace": "n", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "r"},
+    ],
+    "tools": [
+        {"type": "function", **TOOL},
+        {"type": "namespace", "name": "n", "tools": [{"type": "function", **TOOL}]},
+    ],
+    "reasoning": {"effort": "low"},
+    "max_output_tokens": 99,
+}
+USE = {"type": "tool_use", "id": "a", "name": "f", "input": {"s": "a"}}
+RESULT = {"type": "tool_result", "tool_use_id": "a", "content": USER["content"]}
+MESSAGES = {
+    "system": USER["content"],
+    "messages": [
+        USER,
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, USE]},
+        {"role": "user", "content": [RESULT, {"type": "text", "text": "<system-reminder>"}]},
+    ],
+    "tools": [{"name": "f", "input_schema": SCHEMA}],
+    "thinking": {"type": "enabled", "budget_tokens": 9000},
+    "stop_sequences": ["zz"],
+}
+FORMAT = {"type": "json_schema", "schema": SCHEMA}
+REQUESTS: list[tuple[int, dict[str, Any]]] = [
+    (0, CHAT | {"n": 2, "logprobs": True, "top_logprobs": 1, "logit_bias": {"5": 1}, "return_token_ids": True}),
+    (0, CHAT | {"tool_choice": "required", "thinking_token_budget": 3, "parallel_tool_calls": False}),
+    (0, CHAT | {"response_format": {"type": "json_schema", "json_schema": FORMAT}, "ignore_eos": True}),
+    (1, {"prompt": ["a", [1, 2]], "echo": True, "logprobs": 1, "max_tokens": 0}),
+    (1, {"prompt": "a", "structured_outputs": {"regex": "a+"}, "stream_options": {"include_usage": True}}),
+    (2, RESPONSES),
+    (2, RESPONSES | {"text": {"format": FORMAT}, "tool_choice": {"type": "function", "name": "f"}}),
+    (3, MESSAGES),
+    (3, MESSAGES | {"output_config": {"effort": "max", "format": FORMAT}, "tool_choice": {"type": "any"}}),
+]
+
+
+def output_with(call: bytes) -> bytes:
+    return b"a\n</think>\n\nb\n\n" + 2 * (b"<tool_call>\n" + call + b"\n</tool_call>\n")
+
+
+def template_seeds() -> Iterator[list[bytes]]:
+    for name in "tiny-hybrid/chat_template.jinja", "chat/headers.jinja", "chat/xml_calls.jinja":
+        for request in {"messages": [USER]}, CHAT | {"tools": None, "messages": [USER, CHAT["messages"][0], USER]}:
+            yield [(FIXTURES / name).read_bytes(), json.dumps(request).encode()]
+    yield [(FIXTURES / "chat/xml_calls.jinja").read_bytes(), json.dumps(CHAT).encode()]
+    language = json.loads((FIXTURES / "chat/language.json").read_bytes())
+    with_variables = {
+        "messages": [USER],
+        "chat_template_kwargs": {k: v for k, v in language["variables"].items() if k != "wide"},
+    }
+    for case in language["cases"]:
+        if case.get("text") is not None and not re.search("wide|messages", case["source"]):
+            yield [
+                b"{% if n is defined %}" + case["source"].encode() + b" {% endif %}.",
+                json.dumps(with_variables).encode(),
+            ]
+
+
+def output_seeds() -> Iterator[list[bytes]]:
+    for options, call in (4, XML), (5, JSON), (2 + 32, XML), (1, b'{"name": "f", "arguments": "{}"}'):
+        yield [bytes([options]), json.dumps(SCHEMA).encode(), output_with(call)]
+
+
+def request_seeds() -> Iterator[list[bytes]]:
+    for dialect, body in REQUESTS:
+        for stream in False, True:
+            yield [b"%d" % dialect, json.dumps(body | {"stream": stream}).encode(), output_with(XML)]

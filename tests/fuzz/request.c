@@ -1,0 +1,109 @@
+/* Sections: a digit that picks the dialect, a request's body, and what the model then writes. Whatever the client
+ * would get, a refusal or a reply, streamed or whole, must be JSON. */
+#include "router/api/dialect/dialect.h"
+#include "router/api/json_in.h"
+#include "tests/chat/model.h"
+#include "tests/fuzz/fuzz.h"
+
+#include <string.h>
+
+enum { N_VOCAB = 1003, MAX_MODEL_LEN = 4096 };
+
+static const served_model *load_model(void) {
+    static Pb__Sampling defaults = PB__SAMPLING__INIT;
+    static Pb__Card card = PB__CARD__INIT;
+    static text_model text;
+    static served_model model;
+    if (model.card) return &model;
+    text = text_model_load(FIXTURES "/tiny-hybrid");
+    card.n_vocab = N_VOCAB;
+    card.max_model_len = MAX_MODEL_LEN;
+    card.defaults = &defaults;
+    model = (served_model){
+        .card = &card, .tokenizer = text.tok, .chat = text_model_chat(&text, FIXTURES "/chat/xml_calls.jinja")};
+    vec_push(&model.eos_tokens, tokenizer_eos(text.tok));
+    return &model;
+}
+
+/* jansson refuses a NUL in a key, where a token's name may rightly have one. */
+static void check_json(char *text, size_t len) {
+    for (char *nul = text; (nul = memmem(nul, len - (size_t)(nul - text), "u0000", strlen("u0000")));) nul[4] = '1';
+    json_t *value = json_loadb(text, len, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
+    CHECK(json_is_object(value));
+    json_decref(value);
+}
+
+static void check_events(const buf *stream) {
+    for (char *line = stream->data; *line; line = strchr(line, '\n') + 1) {
+        size_t len = strcspn(line, "\n");
+        if (!strncmp(line, "data: {", strlen("data: {")))
+            check_json(line + strlen("data: "), len - strlen("data: "));
+        else
+            CHECK(!len || !strncmp(line, "event: ", strlen("event: ")) || !strncmp(line, "data: [DONE]\n", len + 1));
+    }
+}
+
+/* Every log-probability is 0, and every alternative is token 0. */
+static void write_choice(reply *r, reply_choice *c, id_vec tokens, buf *out) {
+    static uint32_t ids[MAX_MODEL_LEN * LINK_MAX_TOP_LOGPROBS];
+    static float scores[COUNT_OF(ids)];
+    const Pb__Submit *submit = &r->g->prompts[c->index / r->g->n].submit;
+    Pb__Output output = PB__OUTPUT__INIT;
+    output.n_tokens = 1;
+    output.n_logprobs = submit->logprobs;
+    output.n_top_tokens = submit->logprobs ? submit->top_logprobs : 0;
+    output.top_tokens = output.prompt_top_tokens = ids;
+    output.logprobs = output.top_logprobs = output.prompt_logprobs = output.prompt_top_logprobs = scores;
+    for (size_t i = 0; c->decoder.finish == DECODER_RUNNING; i++) {
+        output.tokens = &tokens.at[i];
+        output.finish = i + 1 == tokens.n ? PB__OUTPUT__FINISH__STOP : PB__OUTPUT__FINISH__NONE;
+        reply_take(r, c, &output);
+        if (r->g->stream) r->g->dialect->write_step(r, c, out);
+        if (r->g->stream && i % 16 == 0) r->g->dialect->write_heartbeat(r, out);
+    }
+}
+
+static void answer(const generation *g, fuzz_bytes text) {
+    id_vec tokens = {0};
+    for (size_t i = 0; i < text.len; i++) vec_push(&tokens, tokenizer_find(g->model->tokenizer, text.data + i, 1));
+    vec_push(&tokens, g->model->eos_tokens.at[0]);
+    reply r;
+    buf out = {0};
+    reply_init(&r, g, 1);
+    g->dialect->begin(&r, &out);
+    for (uint32_t i = 0; i < r.n_choices; i++)
+        write_choice(&r, &r.choices[i], i < 2 ? tokens : (id_vec){g->model->eos_tokens.at, 1, 1}, &out);
+    (g->stream ? g->dialect->write_end : g->dialect->write_whole)(&r, &out);
+    if (g->stream)
+        check_events(&out);
+    else
+        check_json(out.data, out.len);
+    reply_free(&r);
+    buf_free(&out);
+    free(tokens.at);
+}
+
+bool fuzz_one(fuzz_bytes input, errmsg *err) {
+    static const dialect *const dialects[] = {&dialect_chat, &dialect_completion, &dialect_responses,
+                                              &dialect_messages};
+    fuzz_bytes digit = fuzz_next_section(&input), body_text = fuzz_next_section(&input);
+    const dialect *d = dialects[digit.len ? (uint8_t)*digit.data % COUNT_OF(dialects) : 0];
+    buf text = {0};
+    buf_add(&text, body_text.data, body_text.len);
+    api_error e;
+    json_t *body = json_in_parse(&text, &e);
+    generation *g = body ? generation_parse(body, d, load_model(), NULL, &e) : NULL;
+    json_decref(body);
+    bool accepted = g;
+    if (g) {
+        answer(g, input);
+    } else {
+        CHECK(e.status == 400);
+        text.len = 0;
+        (d == &dialect_messages ? api_error_write_anthropic : api_error_write)(&e, &text);
+        check_json(text.data, text.len);
+    }
+    generation_free(g);
+    buf_free(&text);
+    return accepted || err_set(err, FUZZ_NO_FILE ": %s", e.message.text);
+}
