@@ -46,15 +46,14 @@ switchboard *switchboard_new(engine *e, const switchboard_config *config) {
     return s;
 }
 
-static void remove_router(switchboard *s, router *r) {
+static void free_router(router *r) {
     free(r->address);
     free(r->refusal);
-    *r = s->routers.at[--s->routers.n];
 }
 
 void switchboard_free(switchboard *s) {
     if (!s) return;
-    while (s->routers.n) remove_router(s, s->routers.at);
+    for (size_t i = 0; i < s->routers.n; i++) free_router(&s->routers.at[i]);
     free(s->routers.at);
     free(s->tickets.at);
     free(s->free_tickets.at);
@@ -263,7 +262,8 @@ static void lose_router(switchboard *s, router *r) {
         log_warn("lost the router at %s; dropping its %zu requests", r->address, n_dropped);
     else if (r->has_card)
         log_info("the router at %s has gone", r->address);
-    remove_router(s, r);
+    free_router(r);
+    *r = s->routers.at[--s->routers.n];
 }
 
 static router *find_router(const switchboard *s, link_peer peer) {
