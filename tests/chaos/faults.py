@@ -9,6 +9,7 @@ from typing import Any
 
 from cluster import PATIENCE_SECONDS, PROBE_PORT, Cluster, Process
 from rig import wait_for
+from traffic import call
 
 Fault = Callable[[Cluster, Process, random.Random], AbstractContextManager[None]]
 
@@ -55,28 +56,25 @@ def partition(cluster: Cluster, worker: Process, rng: random.Random) -> Iterator
         host.mend(others)
 
 
-def order(cluster: Cluster, worker: Process, command: str, **options: Any) -> None:
-    """Through the first router that knows the worker."""
+def order(cluster: Cluster, worker: Process, command: str, health: int, **options: Any) -> None:
+    """Until the worker shows it: the router that is asked may be leaving, or just back from a fault of its own."""
 
-    def attempt() -> bool:
-        for router in cluster.routers:
-            with contextlib.suppress(ConnectionError):  # It has been withdrawn since.
-                for listed in router.admin("workers"):
-                    if listed["pid"] == worker.process.pid and listed["state"] != "loading":
-                        router.admin(command, {"worker": listed["id"], **options})
-                        return True
-        return False
+    def is_obeyed() -> bool:
+        router = random.choice(cluster.routers)
+        with contextlib.suppress(ConnectionError):
+            for listed in router.admin("workers"):
+                if listed["pid"] == worker.process.pid:
+                    call(router.host.address, f"/admin/{command}", {"worker": listed["id"], **options})
+        return worker.probe("/health", PROBE_PORT) == health
 
-    wait_for(attempt, PATIENCE_SECONDS)
+    wait_for(is_obeyed, PATIENCE_SECONDS)
 
 
 @contextlib.contextmanager
 def drain(cluster: Cluster, worker: Process, rng: random.Random) -> Iterator[None]:
-    order(cluster, worker, "drain", seconds=rng.choice([0, 0, 1]))
-    wait_for(lambda: worker.probe("/health", PROBE_PORT) == 503, PATIENCE_SECONDS)
+    order(cluster, worker, "drain", 503, seconds=rng.choice([0, 0, 1]))
     yield
-    order(cluster, worker, "resume")
-    await_ready(worker)
+    order(cluster, worker, "resume", 200)
 
 
 @contextlib.contextmanager
