@@ -130,6 +130,27 @@ def test_strings_and_whitespace(ask):
     judge(ask, ["", "a", "ab", "é\n"], ["b", "abc"], choice=["ab", "a", "", "é\n", "a"])
 
 
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("time", "23:59:59Z", "24:00:00Z"),
+        ("date", "2400-02-29", "1900-02-29"),
+        ("duration", "PT5M", "PT"),
+        ("email", "a+b@example.co.uk", "a..b@example.com"),
+        ("hostname", "r1--a." + "b" * 63, "b" * 64),
+        ("ipv6", "::ffff:1.2.3.4", "1::2::3"),
+        ("uri", "urn:isbn:1", "/path"),
+        ("uri-reference", "../a?b#c", "a b"),
+        ("uri-template", "/a/{b}{?c,d}", "/{a"),
+        ("json-pointer", "/a~1b/0", "/~2"),
+        ("relative-json-pointer", "1#", "01"),
+        ("uuid4", "123e4567-e89b-42d3-a456-426614174000", "123e4567-e89b-12d3-a456-426614174000"),
+    ],
+)
+def test_formats(ask, name, good, bad):
+    judge(ask, [f'"{good}"'], [f'"{bad}"'], schema={"format": name})
+
+
 def test_repeats_are_not_unrolled(ask):
     small, large = (
         closed(a=TEXT | {"maxLength": n}, b={"minItems": n, "maxItems": 2 * n}, c={"pattern": f"^x[a-z]{{{n}}}$"})

@@ -28,6 +28,7 @@
     "(" H16 ":){7}" H16 "|(" H16 ":){7}:|::(" H16 "(:" H16 "){0,6})?|::(ffff:)?" IPV4 GAP(1, 6) GAP(2, 5) GAP(3, 4)    \
         GAP(4, 3) GAP(5, 2) GAP(6, 1)
 #define LABEL "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+#define NOT_PUNYCODE "(?!(.*\\.)?[xX][nN]--)"
 #define SHORT_LABEL "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
 #define ATOM "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 #define EMAIL ATOM "(\\." ATOM ")*@(" SHORT_LABEL "\\.)+[a-zA-Z]{2,}"
@@ -51,7 +52,7 @@ static const struct {
     {"duration", DURATION, UNBOUNDED},
     {"email", EMAIL, 254},
     {"idn-email", EMAIL, 254},
-    {"hostname", LABEL "(\\." LABEL ")*", 253},
+    {"hostname", NOT_PUNYCODE LABEL "(\\." LABEL ")*", 253},
     {"idn-hostname", SHORT_LABEL "(\\." SHORT_LABEL ")*", 63},
     {"ipv4", IPV4, UNBOUNDED},
     {"ipv6", IPV6, UNBOUNDED},
