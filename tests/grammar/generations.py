@@ -9,15 +9,17 @@ from example_schemas import SCHEMAS
 from grammar_driver import validator_for
 from rig import HELLO, Ballast
 
-# A model with random weights closes a string or a parameter only if it is leant on.
-LEAN = {'"': 5.5, "}": 3.0, "]": 3.0, ",": 2.0, "\n": 4.0, "<": 4.5, "@": 4.0, ".": 3.0}
+# A model with random weights closes a string only if it is leant on. It never spells "</parameter>" by chance, so the
+# calls use the schemas that have no string parameter of any length.
+CALLABLE = {"Tree", "Owner", "affixes", "intersection", "catchall"}
+LEAN = {'"': 5.5, "}": 3.0, "]": 3.0, ",": 2.0, "\n": 2.0, "@": 4.0, ".": 3.0}
 
 
 def generate_one(server: Ballast, seed: int, bias: dict[str, float]) -> str:
-    schema = list(SCHEMAS.values())[seed % len(SCHEMAS)][0]
+    name, (schema, _) = list(SCHEMAS.items())[seed % len(SCHEMAS)]
     request: dict[str, Any] = {"seed": seed, "temperature": 1.5, "top_k": 0, "top_p": 1, "logit_bias": bias}
-    request |= {"enable_thinking": seed % 2 == 1, "thinking_token_budget": 4, "max_tokens": 600}
-    as_call = seed % 4 == 0 and "properties" in schema
+    request |= {"enable_thinking": seed % 3 == 1, "thinking_token_budget": 4, "max_tokens": 600}
+    as_call = name in CALLABLE and seed // len(SCHEMAS) % 2 == 0
     if as_call:
         tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
         request |= {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}

@@ -1,5 +1,6 @@
 """Talks to driver.c, and judges its outputs with the jsonschema package."""
 
+import functools
 import json
 import re
 import subprocess
@@ -37,12 +38,17 @@ def exact_multiple(validator: Any, divisor: float, value: Any, schema: Any) -> A
 
 
 def ascii_pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Any:
-    r"""ECMA-262's \d and \w are ASCII, and Python's are not unless asked. Its \s is not ASCII."""
-    if isinstance(value, str) and not re.search(pattern, value, 0 if r"\s" in pattern else re.ASCII):
+    r"""ECMA-262's \d and \w are ASCII, and Python's are not unless asked. Its \s is Python's and U+FEFF."""
+    text = value.replace("\ufeff", " ") if isinstance(value, str) and r"\s" in pattern else value
+    if isinstance(text, str) and not re.search(pattern, text, 0 if r"\s" in pattern else re.ASCII):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+@functools.cache
+def corrected(base: Any) -> Any:
+    return jsonschema.validators.extend(base, {"multipleOf": exact_multiple, "pattern": ascii_pattern})
 
 
 def validator_for(schema: Any) -> Any:
     base = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
-    extended = jsonschema.validators.extend(base, {"multipleOf": exact_multiple, "pattern": ascii_pattern})
-    return extended(schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
+    return corrected(base)(schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)

@@ -158,6 +158,28 @@ TEST(ambiguity_does_not_multiply) {
     matcher_free(m);
 }
 
+/* Hundreds of readings at each level. Past some depth most are dropped, and the first can still be finished. */
+TEST(deep_and_wide_text_is_narrowed) {
+    enum { DEPTH = 1000 };
+    buf request = {0};
+    buf_puts(&request, "{\"schema\": {\"anyOf\": [false");
+    for (int i = 0; i < 200; i++)
+        buf_printf(&request, ", {\"type\": \"array\", \"prefixItems\": [{\"$ref\": \"#\"}, {\"const\": %d}]}", i);
+    buf_puts(&request, "]}}");
+    matcher *m = start(request.data);
+    write_bytes(m, "[[[],199],");
+    assert_true(allows(m, token_of("9")));
+    matcher_rollback(m, 9);
+    for (int i = 0; i < DEPTH; i++) write_bytes(m, "[");
+    write_bytes(m, "],");
+    assert_false(allows(m, token_of("9")));
+    matcher_rollback(m, 1);
+    for (int i = 0; i < DEPTH; i++) write_bytes(m, "]");
+    assert_true(allows(m, vocab.stop));
+    matcher_free(m);
+    buf_free(&request);
+}
+
 TEST(too_much_work_leaves_single_bytes) {
     buf request = {0};
     buf_puts(&request, "{\"schema\": {\"type\": \"string\", \"anyOf\": [false");
@@ -200,6 +222,7 @@ int main(void) {
         cmocka_unit_test(the_budget_finishes_a_character_and_then_closes),
         cmocka_unit_test(forced_tokens_spell_the_forced_text),
         cmocka_unit_test(ambiguity_does_not_multiply),
+        cmocka_unit_test(deep_and_wide_text_is_narrowed),
         cmocka_unit_test(too_much_work_leaves_single_bytes),
         cmocka_unit_test(damaged_bytes_are_refused_or_harmless),
     };

@@ -6,6 +6,9 @@
 
 /* Beyond these a step follows no more paths. What is left is still valid, and can still be completed. */
 enum { MAX_VISITS = 4096, MAX_STEP_WORK = 1 << 17 };
+/* A step follows only a few once it has this many items behind it, so that deep and ambiguous text cannot fill memory.
+ */
+enum { MAX_WEIGHT = 1 << 19, FEW_VISITS = 32 };
 enum { VISIT_WORK = 8, N_SLOTS = 4 * MAX_VISITS };
 
 /* In place of a set of callers: the index of a call that this step is still gathering. */
@@ -70,11 +73,13 @@ static slot *find_slot(parser *p, parser_item key) {
 /* Makes a set of the items from first_item on. */
 static uint32_t add_set(parser *p, size_t first_item, uint32_t flags) {
     uint64_t hash = p->seed + flags;
+    uint32_t n_items = p->items.n - first_item, heaviest = 0;
     for (size_t i = first_item; i < p->items.n; i++) {
         parser_item item = p->items.at[i];
         hash = mix(mix(hash, (uint64_t)item.node << 32 | item.count), p->sets.at[item.callers].hash);
+        heaviest = MAX(heaviest, p->sets.at[item.callers].weight);
     }
-    vec_push(&p->sets, (parser_set){hash, first_item, p->items.n - first_item, flags});
+    vec_push(&p->sets, (parser_set){hash, first_item, n_items, flags, MIN(n_items + heaviest, MAX_WEIGHT)});
     return p->sets.n - 1;
 }
 
@@ -151,8 +156,10 @@ static uint32_t close_over(parser *p) {
     if (!++s->step) memset(s->slots, 0, sizeof s->slots), s->step = 1;
     s->readers.n = s->calls.n = s->callers.n = 0;
     uint32_t flags = 0;
-    uint64_t limit = p->work + MAX_STEP_WORK;
+    uint64_t limit = p->work + MAX_STEP_WORK, weight = 0;
+    for (size_t i = 0; i < s->todo.n; i++) weight += p->sets.at[s->todo.at[i].callers].weight;
     for (uint32_t n_visits = 0; s->todo.n && n_visits < MAX_VISITS && p->work < limit; p->work += VISIT_WORK) {
+        if (weight >= MAX_WEIGHT && n_visits >= FEW_VISITS && s->readers.n) break;
         parser_item item = s->todo.at[--s->todo.n];
         if (find_slot(p, item)->value++) continue;
         flags |= visit(p, item);

@@ -21,7 +21,8 @@ typedef struct {
 typedef struct {
     uint64_t hash; /* Of the grammar and all that the set refers to. */
     uint32_t first_item, n_items;
-    uint32_t flags; /* Of the nodes passed since the last character, and STATE_MAY_END. */
+    uint32_t flags;  /* Of the nodes passed since the last character, and STATE_MAY_END. */
+    uint32_t weight; /* Items on the heaviest chain of callers from here. */
 } parser_set;
 
 /* Working memory that the parsers of one thread share. */

@@ -21,6 +21,7 @@ static bool is_flag(const json_t *v) { return json_is_boolean(v); }
 static bool is_number_or_flag(const json_t *v) { return is_number(v) || is_flag(v); }
 static bool is_array(const json_t *v) { return json_is_array(v); }
 static bool is_true(const json_t *v) { return json_is_true(v) || (json_is_object(v) && !json_object_size(v)); }
+static bool always(const json_t *v UNUSED) { return true; }
 static bool never(const json_t *v UNUSED) { return false; }
 
 static bool is_list_of(const json_t *list, bool (*test)(const json_t *)) {
@@ -90,6 +91,8 @@ static const keyword_rule rules[] = {
     {"anyOf", SCHEMAS},
     {OWN_NOT_ENUM, is_array, "must be a list"},
     {OWN_NOT_PATTERN, TEXT},
+    {OWN_TYPES, COUNT},
+    {"const", always, ""},
     {"contains", REFUSED},
     {"dependencies", DEPENDENCIES},
     {"dependentRequired", DEPENDENCIES},
@@ -129,6 +132,10 @@ static const keyword_rule rules[] = {
 
 static int by_name(const void *name, const void *rule) { return strcmp(name, ((const keyword_rule *)rule)->name); }
 
+static const keyword_rule *rule_named(const char *name) {
+    return bsearch(name, rules, COUNT_OF(rules), sizeof *rules, by_name);
+}
+
 bool check_keywords(document *d, const json_t *schema) {
     if (!is_schema(schema)) {
         effort_at(d->effort, schema, NULL);
@@ -137,7 +144,7 @@ bool check_keywords(document *d, const json_t *schema) {
     const char *name;
     json_t *value;
     json_object_foreach((json_t *)schema, name, value) {
-        const keyword_rule *rule = bsearch(name, rules, COUNT_OF(rules), sizeof *rules, by_name);
+        const keyword_rule *rule = rule_named(name);
         size_t size = !rule ? 0 : json_array_size(value) + json_object_size(value) + json_string_length(value) / 8;
         if (!effort_spend(d->effort, 16 + 4 * size)) return false;
         if (!rule || json_is_null(value) || rule->test(value)) continue;
@@ -145,6 +152,16 @@ bool check_keywords(document *d, const json_t *schema) {
         return effort_fail(d->effort, "%s", rule->complaint);
     }
     return !d->effort->failed;
+}
+
+bool is_bare_reference(const json_t *schema) {
+    enum { MAX_ANNOTATIONS = 8 };
+    if (!is_name(keyword(schema, "$ref")) || json_object_size(schema) > MAX_ANNOTATIONS) return false;
+    const char *name;
+    json_t *value;
+    json_object_foreach((json_t *)schema, name, value)
+        if (strcmp(name, "$ref") != 0 && rule_named(name)) return false;
+    return true;
 }
 
 uint32_t type_of_value(const json_t *value) {

@@ -73,6 +73,7 @@ enum {
 
 bool check_keywords(document *d, const json_t *schema);  /* The other functions assume that this has passed. */
 json_t *keyword(const json_t *schema, const char *name); /* NULL if absent or null. */
+bool is_bare_reference(const json_t *schema);
 uint32_t types_of_schema(const json_t *schema);
 uint32_t type_of_value(const json_t *value);
 bool list_has_value(document *d, const json_t *list, const json_t *value);

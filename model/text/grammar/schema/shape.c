@@ -70,6 +70,7 @@ static void keep_shape(document *d, const shape *s, shape_list *out) {
         effort_fail(d->effort, "comes to more than %d alternatives", MAX_SHAPES);
         return;
     }
+    effort_spend(d->effort, 32 * s->facets.n);
     shape copy = {.types = s->types};
     for (size_t i = 0; i < s->facets.n; i++) vec_push(&copy.facets, s->facets.at[i]);
     vec_push(out, copy);

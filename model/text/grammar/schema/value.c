@@ -7,6 +7,7 @@ static uint32_t queue_rule(document *d, schema_list schemas, value_style style, 
     size_t n = 0;
     for (size_t i = 0; i < schemas.n && effort_spend(d->effort, 16 + n); i++) {
         const json_t *schema = schemas.at[i];
+        if (is_bare_reference(schema)) schema = document_resolve(d, schema); /* Its uses then share one rule. */
         bool adds_nothing = json_is_true(schema) || (json_is_object(schema) && !json_object_size(schema));
         for (size_t k = 0; k < n; k++) adds_nothing |= schemas.at[k] == schema;
         if (!adds_nothing) schemas.at[n++] = schema;
