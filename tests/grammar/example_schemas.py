@@ -64,12 +64,12 @@ class Record(BaseModel):
 class Bag(BaseModel):
     counts: dict[Colour, int]
     anything: Any
-    pair: tuple[int, Literal[True, 2.5, None]]
+    pair: tuple[int, Literal[True, 25, None]]
     nothing: None = None
 
 
 HOME = {"street": 'Rue "é" \\ 😀', "code": "12345-6789"}
-PYDANTIC = {
+PYDANTIC: dict[type[BaseModel], list[Any]] = {
     Person: [{"name": "", "age": 130, "height": 2.74, "homes": [HOME] * 3, "colours": ["grün", 'a "b"\n']}],
     Tree: [{"value": -1, "children": [{"value": 2**62, "children": [{"value": 0}]}, {"value": 3, "children": []}]}],
     Owner: [{"pets": [{"kind": "cat", "lives": 9}, {"kind": "wolf", "lives": 1, "tricks": {"sit": True}}]}],
@@ -84,7 +84,7 @@ PYDANTIC = {
             "hosts": ["10.0.0.255", "2001:db8::1"],
         }
     ],
-    Bag: [{"counts": {"red": 1}, "anything": [{"a": [1e-07, "\0"]}], "pair": [1, 2.5], "nothing": None}],
+    Bag: [{"counts": {"red": 1}, "anything": [{"a": [1e-07, "\0"]}], "pair": [1, 25], "nothing": None}],
 }
 
 
