@@ -127,6 +127,7 @@ def test_strings_and_whitespace(ask):
     good = ['"\\ud83d\\ude00é"', '"\\n\\/"', '"😀😀"']
     judge(ask, good, ['"\\ud83da"', '"\na"', '"\\xa"', '"a"', '"abc"'], schema=TEXT | {"minLength": 2, "maxLength": 2})
     judge(ask, ["{\n" + " " * 64 + "}"], ["{\n" + " " * 65 + "}", "{\n\n}", "{  }", " {}", "{} ", "[]"], object=True)
+    judge(ask, ['"\\u0000\\t"'], ['" "'], schema={"pattern": "^[\0-\t]+$"})
     judge(ask, ["", "a", "ab", "é\n"], ["b", "abc"], choice=["ab", "a", "", "é\n", "a"])
 
 

@@ -78,6 +78,7 @@ typedef struct {
 #define COUNT is_count, "must be a whole number, 0 or more"
 #define NUMBER is_number, "must be a number"
 #define TEXT is_name, "must be a string without NUL"
+#define PATTERN is_string, "must be a string"
 #define REFUSED never, "cannot be enforced"
 
 /* In strcmp's order. */
@@ -90,7 +91,7 @@ static const keyword_rule rules[] = {
     {"allOf", SCHEMAS},
     {"anyOf", SCHEMAS},
     {OWN_NOT_ENUM, is_array, "must be a list"},
-    {OWN_NOT_PATTERN, TEXT},
+    {OWN_NOT_PATTERN, PATTERN},
     {OWN_TYPES, COUNT},
     {"const", always, ""},
     {"contains", REFUSED},
@@ -117,7 +118,7 @@ static const keyword_rule rules[] = {
     {"multipleOf", is_positive, "must be a number above 0"},
     {"not", SCHEMA},
     {"oneOf", SCHEMAS},
-    {"pattern", TEXT},
+    {"pattern", PATTERN},
     {"patternProperties", SCHEMA_MAP},
     {"prefixItems", SCHEMAS},
     {"properties", SCHEMA_MAP},

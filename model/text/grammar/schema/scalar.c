@@ -98,7 +98,8 @@ language string_language(document *d, const shape *s, const json_t *values) {
         if ((v = take(e, facet, "format"))) narrow_to_format(e, &l, json_string_value(v));
         if ((v = take(e, facet, "pattern")))
             narrow(e, &l, regex_language(e, json_string_value(v), json_string_length(v), REGEX_SEARCH));
-        if ((v = keyword(facet, OWN_NOT_PATTERN))) l.dfa = dfa_minus(e, l.dfa, regex_search(e, json_string_value(v)));
+        if ((v = keyword(facet, OWN_NOT_PATTERN)))
+            l.dfa = dfa_minus(e, l.dfa, regex_dfa(e, json_string_value(v), json_string_length(v), REGEX_SEARCH));
         if ((v = keyword(facet, OWN_NOT_ENUM))) l.dfa = dfa_minus(e, l.dfa, dfa_of_strings(e, v));
     }
     return l;
