@@ -57,7 +57,7 @@ typedef struct {
     errmsg message; /* For the client, such as "#/properties/tags: 'uniqueItems' cannot be enforced". Valid UTF-8. */
 } grammar_error;
 
-enum { GRAMMAR_MAX_BYTES = 4 << 20 };
+enum { GRAMMAR_MAX_BYTES = 1 << 20 };
 
 /* Appends at most GRAMMAR_MAX_BYTES to out, or fills error and appends nothing. Keeps and changes nothing of spec. */
 bool grammar_compile(const grammar_spec *spec, buf *out, grammar_error *error);
