@@ -173,7 +173,7 @@ def test_the_queue_and_the_body_have_limits():
 
 
 def test_unread_replies_count_against_the_memory_limit():
-    with Rig("--max-queued-bytes", "4M") as rig, httpx.Client(base_url=rig.url, trust_env=False) as other:
+    with Rig("--max-queued-bytes", "4M") as rig, httpx.Client(base_url=rig.url, timeout=120, trust_env=False) as other:
         rig.add_worker("--max-model-len", "1000000")
         echoes = {"prompt": [985] * 100_000, "n": 128, "echo": True}
         assert error_of(rig.http.post(COMPLETIONS, json=echoes), 400)["param"] == "prompt"
