@@ -11,6 +11,14 @@ from rig import CHAT, COMPLETIONS, MTP, parse_events
 Request = tuple[str, dict[str, Any]]
 API_KEY, ADMIN_KEY = "chaos-api-key", "chaos-admin-key"
 
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "sizes": {"type": "array", "items": {"type": "integer"}, "minItems": 9}},
+    "required": ["name", "sizes"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "measure", "parameters": SCHEMA, "strict": True}}]
+
 SAMPLING: list[dict[str, Any]] = [
     {"temperature": 0},
     {"temperature": 1, "top_k": 0},
@@ -23,6 +31,11 @@ LENGTHS: list[dict[str, Any]] = [
     {"ignore_eos": True, "n": 3},
     {"stop": ["return", "):\n"], "min_tokens": 40},
     {"stop": ["self._", "the same"], "n": 2},
+]
+CONSTRAINTS: list[dict[str, Any]] = [
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "shape", "schema": SCHEMA}}},
+    {"tools": TOOLS, "tool_choice": "required"},
+    {"structured_outputs": {"regex": "([a-z]{2,9} ){25}"}, "n": 2},
 ]
 
 
@@ -37,7 +50,7 @@ def make_request(rng: random.Random, texts: list[str]) -> Request:
         return COMPLETIONS, body | {"prompt": text} | rng.choice(LENGTHS) | scores
     body |= {"messages": [{"role": "system", "content": texts[0]}, {"role": "user", "content": text}]}
     body |= {"chat_template_kwargs": {"enable_thinking": rng.random() < 0.3}}
-    return CHAT, body | rng.choice(LENGTHS) | ({"logprobs": True, "top_logprobs": 2} if scored else {})
+    return CHAT, body | rng.choice(LENGTHS + CONSTRAINTS) | ({"logprobs": True, "top_logprobs": 2} if scored else {})
 
 
 def make_requests(rng: random.Random, n: int) -> list[Request]:
@@ -61,7 +74,7 @@ def join(whole: Any, piece: Any) -> Any:
     """Adds a chunk's part to those before it. How many tokens a chunk holds depends on the drafts, so it may vary."""
     if isinstance(piece, dict):
         whole = whole or {}
-        return whole | {key: join(whole.get(key), value) for key, value in piece.items() if value and key != "id"}
+        return whole | {key: join(whole.get(key), value) for key, value in piece.items() if value}
     if isinstance(piece, list) and isinstance(piece[0], dict) and "index" in piece[0]:
         whole = whole or {}
         return whole | {item["index"]: join(whole.get(item["index"]), item) for item in piece}
@@ -72,6 +85,7 @@ def ask(address: str, request: Request) -> Any:
     """Each choice whole, with the counts of tokens. There is no second try."""
     status, text = call(address, *request, key=API_KEY)
     assert status == 200, f"{status} {text}"
+    text = re.sub(r'"id":"call_\w+"', '"id":"call"', text)  # Like a reply's own id, a call's is new each time.
     answer = None
     without_heartbeats = re.sub(r"\n{3,}", "\n\n", text.lstrip("\n"))
     for chunk in parse_events(without_heartbeats) if request[1].get("stream") else [json.loads(text)]:
