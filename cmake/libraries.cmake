@@ -7,6 +7,10 @@ foreach(pair
   string(REPLACE "=" ";" pair ${pair})
   list(GET pair 0 name)
   list(GET pair 1 module)
+  # CMake sorts -isystem out of the flags after it has cached them, so a cached answer would give other command lines.
+  if("${${name}_CFLAGS_OTHER}" MATCHES "-isystem")
+    unset(${name}_FOUND CACHE)
+  endif()
   pkg_check_modules(${name} REQUIRED QUIET IMPORTED_TARGET GLOBAL ${module})
 endforeach()
 
