@@ -85,14 +85,15 @@ def clone() -> Iterator[Container]:
 
 def test_the_cpu_image_serves_as_a_plain_user_with_no_compiler_and_no_python(tmp_path: Path) -> None:
     run("git", "clone", "--quiet", ROOT, tmp_path)
-    run(*BUILDAH, "build", "--isolation=chroot", f"--build-arg=BASE={BARE}", "--tag=localhost/cpu", tmp_path)
+    options = "--isolation=chroot", "--pull-never", f"--build-arg=BASE={BARE}", "--tag=localhost/cpu"
+    run(*BUILDAH, "build", *options, tmp_path)
     with container("localhost/cpu") as image:
         assert image.shell("id -u") == "65532"
         assert not image.shell("compgen -c | grep -E '^(python|cc$|gcc|clang|nvcc|cmake)' || true")
         image.shell('touch "$HF_HOME/writable"')
         image.serves("ballast serve /model")
     print(run(*BUILDAH, "images"))
-    run(*BUILDAH, "rmi", "localhost/cpu")
+    run(*BUILDAH, "rmi", "--force", "localhost/cpu")  # buildah leaves a container of the last, empty stage.
 
 
 def test_dev_serve_installs_builds_downloads_and_serves(clone: Container) -> None:
