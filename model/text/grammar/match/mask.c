@@ -253,8 +253,8 @@ static const uint32_t *find_part(mask_walker *w, mask_part part, uint32_t state,
         w->mask = spare;
         compute(w, part, state, pending);
         if (entry && p->work + w->n_visited >= WORTH_KEEPING) {
-            *entry = (cached_mask){key, ++w->n_uses, entry->mask ? entry->mask : mem_resize(NULL, n_bytes, 1)};
-            memcpy(entry->mask, spare, n_bytes);
+            free(entry->mask);
+            *entry = (cached_mask){key, ++w->n_uses, mem_copy(spare, n_bytes)};
         }
     }
     parser_truncate(p, n_sets);

@@ -101,7 +101,7 @@ dfa dfa_finish(effort *e, dfa d) {
             if (number[s] == UNBOUNDED) continue;
             dfa_add_state(e, &kept, state.accepts);
             for (uint32_t i = state.first_edge; i < state.first_edge + state.n_edges; i++)
-                if (number[d.edges.at[i].to] != UNBOUNDED)
+                if (number[d.edges.at[i].to] != UNBOUNDED) /* NOLINT(clang-analyzer-core.NullDereference) */
                     dfa_add_edge(&kept, d.edges.at[i].chars, number[d.edges.at[i].to]);
         }
         free(number);
@@ -176,7 +176,7 @@ typedef struct {
 } state_pair;
 
 static void add_product_edges(dfa *d, intern_table *pairs, const dfa *a, const dfa *b, state_pair at, bool minus) {
-    dfa_state in_a = a->states.at[at.a], in_b = at.b == UNBOUNDED ? (dfa_state){0} : b->states.at[at.b];
+    dfa_state in_a = a->states.at[at.a], in_b = at.b < b->states.n ? b->states.at[at.b] : (dfa_state){0};
     uint32_t k = in_b.first_edge, end = k + in_b.n_edges;
     for (uint32_t i = in_a.first_edge; i < in_a.first_edge + in_a.n_edges; i++) {
         dfa_edge edge = a->edges.at[i];
@@ -197,7 +197,7 @@ static dfa product(effort *e, dfa a, dfa b, bool minus) {
     if (a.states.n) intern(&pairs, &(state_pair){0, b.states.n ? 0 : UNBOUNDED}, sizeof(state_pair), NULL);
     for (uint32_t s = 0; s < pairs.entries.n; s++) {
         state_pair at = *(const state_pair *)intern_key(&pairs, s);
-        dfa_state in_b = at.b == UNBOUNDED ? (dfa_state){0} : b.states.at[at.b];
+        dfa_state in_b = at.b < b.states.n ? b.states.at[at.b] : (dfa_state){0};
         effort_spend(e, a.states.at[at.a].n_edges + in_b.n_edges);
         if (!dfa_add_state(e, &d, a.states.at[at.a].accepts && in_b.accepts != minus)) break;
         add_product_edges(&d, &pairs, &a, &b, at, minus);

@@ -104,12 +104,14 @@ dfa number_compared(effort *e, const char *bound, int outcomes) {
 static bool multiple_read(const test *t, reading *r, char c) {
     if (c == '-' || c == '.') return r->in_fraction = c == '.', true;
     if (r->in_fraction && r->n_digits == t->operand.n_fraction) return c == '0';
+    CHECK(t->divisor);
     r->memory = (10 * r->memory + c - '0') % t->divisor;
     r->n_digits += r->in_fraction;
     return true;
 }
 
 static bool multiple_passes(const test *t, reading r) {
+    CHECK(t->divisor);
     for (; r.n_digits < t->operand.n_fraction; r.n_digits++) r.memory = 10 * r.memory % t->divisor;
     return !r.memory;
 }
