@@ -28,12 +28,10 @@ CMD ["serve", "--host=0.0.0.0"]
 FROM build AS build-cuda
 RUN --mount=type=bind,from=toolkit,target=/toolkit \
     ln -s /toolkit/usr/local/cuda-*.* /usr/local/cuda \
-    && cp -P /toolkit/usr/include/nccl*.h /usr/include/ \
-    && cp -P /toolkit/usr/lib/*/libnccl.so* /usr/lib/ \
     && cmake -B build \
     && cmake --build build --target ballast-cuda \
     && cmake --install build --prefix /out --strip \
-    && cp -L /usr/local/cuda/lib64/libcublasLt.so.?? /usr/lib/libnccl.so.2 /out/lib/ballast/
+    && cp -L /usr/local/cuda/lib64/libcublasLt.so.?? /toolkit/usr/lib/*/libnccl.so.2 /out/lib/ballast/
 
 FROM runtime AS cuda
 COPY --from=build-cuda /out/lib/ballast /usr/lib/ballast

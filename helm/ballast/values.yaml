@@ -21,7 +21,7 @@ worker:
   flags: {}  # Of `ballast worker`, without the dashes: {max-model-len: 131072, enable-prefix-caching: false}
   drainSeconds: 300  # For running requests to end. Those that do not are continued by another replica.
   startupSeconds: 3600  # To download and load the model.
-  shmSize: 1Gi
+  # shmSize: of /dev/shm, which NCCL uses. By default 256Mi for each rank.
   # Mounted at /weights, which is also HF_HOME. Each model gets a claim, unless `volume` is set.
   weights:
     size: 80Gi

@@ -71,6 +71,7 @@ def test_a_model_name_and_a_gpu_count_are_enough():
     router, worker, _ = pod_specs(objects)
     assert {"--device=cuda", "--tensor-parallel-size=4", "Qwen/Qwen3.8-27B"} <= set(arguments(worker))
     assert worker["containers"][0]["resources"] == {"limits": {"nvidia.com/gpu": 4}}
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1024Mi"}} in worker["volumes"]
     assert router["containers"][0]["image"] == worker["containers"][0]["image"] == "mine"
     assert of_kind("Deployment", objects)[1]["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
 

@@ -16,6 +16,7 @@
   {{- $_ := set $m "servedName" ($m.servedName | default $m.model) -}}
   {{- $_ = set $m "name" ($m.name | default (include "ballast.label" (list (base $m.servedName) 40))) -}}
   {{- $_ = set $m "tensorParallelSize" ($m.tensorParallelSize | default (max $gpus 1)) -}}
+  {{- $_ = set $m "shmSize" ($m.shmSize | default (printf "%dMi" (mul 256 $m.tensorParallelSize))) -}}
   {{- $_ = set $m "surge" (dig "surge" (eq $gpus 0) $m) -}}
 
   {{- if hasKey $taken $m.name -}}
