@@ -65,7 +65,10 @@ static float *put_shares(checker *c, size_t n) {
     return sum;
 }
 
-static bool check_sum_of(checker *c, int n_rows, errmsg *err) {
+/* The two things that a back end may add to the residual. It must choose one for all numbers of rows. */
+enum { EXACT_SUM = 1, ROUNDED_SUM = 2 };
+
+static bool check_sum_of(checker *c, int n_rows, unsigned *ways, errmsg *err) {
     rig *r = &c->subject, *judge = &c->reference;
     size_t n = (size_t)n_rows * c->shape.hidden;
     float *residual = check_random(c, OP_F32, n, 0, 1), *sum = put_shares(c, n);
@@ -77,7 +80,9 @@ static bool check_sum_of(checker *c, int n_rows, errmsg *err) {
     for (size_t i = 0; ok && i < n; i++) {
         float rounded;
         op_store(r->info.act_type, &rounded, 0, sum[i]);
-        if (got[i] != residual[i] + sum[i] && got[i] != residual[i] + op_load(r->info.act_type, &rounded, 0))
+        if (got[i] != residual[i] + sum[i]) *ways &= ~EXACT_SUM;
+        if (got[i] != residual[i] + op_load(r->info.act_type, &rounded, 0)) *ways &= ~ROUNDED_SUM;
+        if (!*ways)
             ok = err_set(err, "element %zu of %d rows is %.9g, not %.9g", i, n_rows, got[i], residual[i] + sum[i]);
     }
     rig_put(judge, judge->residual, got, n * sizeof *got);
@@ -94,7 +99,9 @@ static bool check_sum_of(checker *c, int n_rows, errmsg *err) {
 static bool check_sum_norm(checker *c, errmsg *err) {
     check_set_vector(c, 0, check_random(c, OP_F32, c->shape.hidden, 1, 0.5f), c->shape.hidden);
     bool ok = true;
-    for (int n_rows = c->shape.max_rows; n_rows; n_rows /= 2) ok &= check_sum_of(c, n_rows, err);
+    unsigned ways = EXACT_SUM | ROUNDED_SUM;
+    for (int n_rows = c->shape.max_rows; n_rows; n_rows /= 2)
+        ok &= check_sum_of(c, n_rows, &ways, ok ? err : &(errmsg){""});
     return ok;
 }
 
