@@ -35,8 +35,8 @@ static bool has_first_gpu(void) {
 bool device_open(device *dev, int kind, int gpu, int n_threads, errmsg *err) {
     if (kind != DEVICE_CPU) {
         if (open_cuda(dev, gpu, n_threads, err)) return true;
-        if (kind == DEVICE_CUDA) return err_prefix(err, "--device cuda");
         if (gpu && has_first_gpu()) return err_prefix(err, "each replica and each rank needs a GPU of its own");
+        if (kind == DEVICE_CUDA) return err_prefix(err, "--device cuda");
         log_info("not using a GPU: %s", err->text);
     }
     return device_open_backend(dev, op_backend_cpu(), n_threads, err);
