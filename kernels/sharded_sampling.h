@@ -76,15 +76,15 @@ SAMPLING_FN double sharded_logprobs(sharded_messages ranks, int n_top, op_result
     }
     double log_total = max + log(total);
 
-    int n_taken[OP_MAX_RANKS] = {0};
+    uint64_t n_taken = 0; /* A byte for each rank: a GPU would keep an array in slow memory. */
     for (int i = 0; i < n_top; i++) {
         sharded_token next = {0, -INFINITY};
         int owner = 0;
         for (int rank = 0; rank < ranks.n_ranks; rank++) {
-            sharded_token offered = SHARDED_FROM(sharded_summary, ranks, rank)->top[n_taken[rank]];
+            sharded_token offered = SHARDED_FROM(sharded_summary, ranks, rank)->top[n_taken >> 8 * rank & 0xff];
             if (offered.logit > next.logit) next = offered, owner = rank;
         }
-        n_taken[owner]++;
+        n_taken += (uint64_t)1 << 8 * owner;
         result->top_tokens[i] = next.token;
         result->top_logprobs[i] = (float)(next.logit - log_total);
     }
@@ -99,7 +99,8 @@ typedef struct {
 } sharded_leader;
 
 /* The first leader is the best draw of all, and each later one the best among the tokens with a higher s than the one
- * before. The last has the rank's highest s. If top_p is 1, the first is enough, and there is no mass. */
+ * before. The last has the rank's highest s. If top_p is 1, the first is enough, and there is no mass. A rank may
+ * end its list before a draw that the row's best token beats. */
 typedef struct {
     uint64_t mass; /* The sum of sampling_mass. */
     int32_t n_leaders;
@@ -112,15 +113,13 @@ SAMPLING_FN void sharded_merge_draws(sharded_messages ranks, const op_sample *s,
     all->n_leaders = 0;
     for (int rank = 0; rank < ranks.n_ranks; rank++) all->mass += SHARDED_FROM(sharded_draws, ranks, rank)->mass;
 
-    int n_passed[OP_MAX_RANKS] = {0};
     for (float above = -INFINITY; above < 0;) {
         bool last = all->n_leaders == SHARDED_MAX_LEADERS - 1;
         const sharded_leader *best = NULL;
         for (int rank = 0; rank < ranks.n_ranks; rank++) {
             const sharded_draws *own = SHARDED_FROM(sharded_draws, ranks, rank);
-            int i = n_passed[rank];
+            int i = 0;
             while (i < own->n_leaders && (last ? own->leaders[i].s < 0 : own->leaders[i].s <= above)) i++;
-            n_passed[rank] = i;
             if (i < own->n_leaders && (!best || own->leaders[i].score > best->score)) best = &own->leaders[i];
         }
         if (!best) return;

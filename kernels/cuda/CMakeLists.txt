@@ -1,6 +1,7 @@
 # The emulated build under tests/cuda compiles the same two lists.
-set(host_sources backend.c device.c gemm.c matrix.c packed/matrix.c staging.c)
-set(kernel_sources attention.cu drafting.cu fp8.cu gdn.cu packed/matmul.cu packed/store.cu probe.cu rows.cu sample.cu)
+set(host_sources backend.c collectives.c device.c gemm.c matrix.c packed/matrix.c staging.c)
+set(kernel_sources attention.cu drafting.cu fp8.cu gdn.cu packed/matmul.cu packed/store.cu probe.cu rows.cu sample.cu
+  sample_ranks.cu)
 foreach(kind host kernel)
   list(TRANSFORM ${kind}_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
   set_property(GLOBAL PROPERTY ballast_cuda_${kind}_sources ${${kind}_sources})
@@ -28,11 +29,11 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "GPU architectures")
 enable_language(CUDA)
 
-add_library(ballast-cuda SHARED ${host_sources} ${kernel_sources})
+add_library(ballast-cuda SHARED nccl_library.c ${host_sources} ${kernel_sources})
 set_target_properties(ballast-cuda PROPERTIES
   CUDA_STANDARD 17 C_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
 # As on the host, a multiply-add is fused only where the source says so.
 target_compile_options(ballast-cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-lineinfo;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
-target_link_libraries(ballast-cuda PRIVATE kernels_host CUDA::cudart_static CUDA::cublasLt)
+target_link_libraries(ballast-cuda PRIVATE kernels_host CUDA::cudart_static CUDA::cublasLt ${CMAKE_DL_LIBS})
 target_link_options(ballast-cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)

@@ -2,6 +2,7 @@
 #include "common/mem.h"
 #include "common/util.h"
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/collectives.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/drafting.h"
 #include "kernels/cuda/gdn.h"
@@ -21,6 +22,8 @@
 static void close_device(op_device *dev) {
     cuda_device *d = cuda_of(dev);
     if (!d) return;
+    cuda_drop_graphs(d);
+    cuda_leave(d);
     errmsg too_late;
     if (d->stream) cuda_wait(dev, &too_late);
     cuda_staging_free(d->staging);
@@ -51,12 +54,12 @@ static op_device *open_device(const op_options *options, op_info *info, errmsg *
 static const char *numerics(op_device *dev) { return cuda_of(dev)->numerics; }
 
 /* Operations run one after another, so they share one scratch. */
-static size_t shared_scratch_bytes(const op_shape *shape) {
+static size_t shared_scratch_bytes(const cuda_device *d, const op_shape *shape) {
     size_t needs[] = {
         cuda_matrix_scratch_bytes(shape),
         cuda_attention_scratch_bytes(shape),
         cuda_gdn_scratch_bytes(shape),
-        cuda_sample_scratch_bytes(shape),
+        d->ranks ? cuda_collectives_scratch_bytes(shape) : cuda_sample_scratch_bytes(shape),
     };
     size_t most = 0;
     for (size_t i = 0; i < COUNT_OF(needs); i++) most = MAX(most, needs[i]);
@@ -64,8 +67,9 @@ static size_t shared_scratch_bytes(const op_shape *shape) {
 }
 
 static uint64_t scratch_bytes(op_device *dev, const op_shape *shape) {
-    (void)dev;
-    return cuda_footprint(shared_scratch_bytes(shape)) + CUDA_GEMM_WORKSPACE_BYTES;
+    const cuda_device *d = cuda_of(dev);
+    uint64_t share = d->ranks ? cuda_footprint(cuda_collectives_own_bytes(shape)) : 0;
+    return cuda_footprint(shared_scratch_bytes(d, shape)) + share + CUDA_GEMM_WORKSPACE_BYTES;
 }
 
 static bool prepare(op_device *dev, const op_shape *shape, errmsg *err) {
@@ -76,7 +80,8 @@ static bool prepare(op_device *dev, const op_shape *shape, errmsg *err) {
         return err_set(err, "CUDA supports a vocabulary of up to %d tokens, not %d", CUDA_MAX_VOCAB, shape->n_vocab);
     if (!cuda_attention_prepare(shape, err) || !cuda_gdn_prepare(shape, err)) return false;
     d->shape = *shape;
-    d->scratch_bytes = shared_scratch_bytes(shape);
+    d->scratch_bytes = shared_scratch_bytes(d, shape);
+    if (d->ranks && !cuda_collectives_prepare(d, err)) return false;
     return (d->scratch = cuda_alloc(dev, d->scratch_bytes, err)) && cuda_matrix_prepare(d, err);
 }
 
@@ -84,9 +89,13 @@ static bool prepare(op_device *dev, const op_shape *shape, errmsg *err) {
 
 static void check_launch(cuda_device *d, const char *doing) { cuda_ok(d, cudaGetLastError(), doing); }
 
+static void look_up(cuda_device *d, float *y, const op_matrix *table, const uint32_t *tokens, int n_rows) {
+    (d->ranks ? cuda_collective_embed : cuda_matrix_embed)(d, y, table, tokens, n_rows);
+}
+
 static void embed(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch) {
     cuda_device *d = cuda_of(dev);
-    if (batch->n_rows) cuda_matrix_embed(d, residual, table, batch->tokens, batch->n_rows);
+    if (batch->n_rows) look_up(d, residual, table, batch->tokens, batch->n_rows);
     check_launch(d, "launching embed");
 }
 
@@ -116,7 +125,11 @@ static void gather(op_device *dev, op_act *y, const op_act *x, const op_batch *b
 
 static void sample(op_device *dev, const float *logits, const op_batch *batch) {
     cuda_device *d = cuda_of(dev);
-    if (batch->n_samples) cuda_sample(d->stream, d->scratch, d->shape.n_vocab, logits, batch);
+    if (!batch->n_samples) return;
+    if (d->ranks)
+        cuda_collective_sample(d, logits, batch);
+    else
+        cuda_sample(d->stream, d->scratch, &d->shape, logits, batch);
     check_launch(d, "launching sample");
 }
 
@@ -136,7 +149,7 @@ static void draft_stem(op_device *dev, op_act *y, float *residual, const op_matr
                        const float *token_norm, const op_act *hidden, const float *hidden_norm, int n_rows) {
     cuda_device *d = cuda_of(dev);
     if (!n_rows) return;
-    cuda_matrix_embed(d, residual, table, tokens, n_rows);
+    look_up(d, residual, table, tokens, n_rows);
     cuda_draft_stem(d->stream, &d->shape, y, residual, token_norm, hidden, hidden_norm, n_rows);
     check_launch(d, "launching draft_stem");
 }
@@ -155,6 +168,8 @@ __attribute__((visibility("default"))) const op_backend *op_backend_cuda(void) {
         .matrix_bytes = cuda_matrix_bytes,
         .prepare = prepare,
         .matrix_new = cuda_matrix_new,
+        .invite = cuda_invite,
+        .join = cuda_join,
         .numerics = numerics,
         .alloc = cuda_alloc,
         .alloc_host = cuda_alloc_host,
@@ -166,6 +181,8 @@ __attribute__((visibility("default"))) const op_backend *op_backend_cuda(void) {
         .replay = cuda_replay,
         .embed = embed,
         .add_norm = add_norm,
+        .partial = cuda_partial,
+        .sum_norm = cuda_sum_norm,
         .matmul = cuda_matmul,
         .attention = attention,
         .gdn = gdn,

@@ -65,6 +65,7 @@ bool cuda_device_open(cuda_device *d, int index, op_info *info, int *architectur
         !succeeded(cudaStreamCreateWithFlags(&d->stream, cudaStreamNonBlocking), err) ||
         !succeeded(cudaMemGetInfo(&free_bytes, &total_bytes), err))
         return err_prefix(err, "cannot open GPU %d", index);
+    d->index = index;
     d->n_sms = card.multiProcessorCount;
     *architecture = 10 * card.major + card.minor;
     *info = (op_info){.act_type = OP_BF16, .kv_type = OP_BF16, .memory_bytes = free_bytes, .graphs = true};
@@ -73,9 +74,12 @@ bool cuda_device_open(cuda_device *d, int index, op_info *info, int *architectur
     return true;
 }
 
+void cuda_drop_graphs(cuda_device *d) {
+    while (d->n_graphs) cudaGraphExecDestroy(d->graphs[--d->n_graphs]);
+}
+
 void cuda_device_close(cuda_device *d) {
     if (d->stream) cudaStreamSynchronize(d->stream);
-    for (int i = 0; i < d->n_graphs; i++) cudaGraphExecDestroy(d->graphs[i]);
     free(d->graphs);
     for (cuda_resource *r = d->resources, *next; r; r = next) {
         next = r->next;

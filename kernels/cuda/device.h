@@ -8,11 +8,12 @@
 
 typedef struct cuda_gemm cuda_gemm;
 typedef struct cuda_staging cuda_staging;
+typedef struct cuda_ranks cuda_ranks;
 typedef struct cuda_resource cuda_resource;
 
 typedef struct {
     cudaStream_t stream;
-    int n_sms;
+    int index, n_sms;
     bool failed; /* Then `failure` is the first thing that went wrong. */
     errmsg failure;
     cuda_resource *resources;
@@ -20,7 +21,8 @@ typedef struct {
     int n_graphs;
 
     int n_threads;
-    bool library_fp8; /* The card and the library have block-scaled FP8. */
+    cuda_ranks *ranks; /* NULL unless it has joined. */
+    bool library_fp8;  /* The card and the library have block-scaled FP8. */
     char numerics[sizeof((op_info *)0)->numerics];
     op_shape shape; /* This and the rest are set by `prepare`. */
     void *scratch;  /* Any operation may use it, and none finds it as it left it. */
@@ -34,6 +36,7 @@ static inline cuda_device *cuda_of(op_device *dev) { return (cuda_device *)dev; 
 
 /* Fills a zeroed device, and all of info but `numerics`, for which it returns the architecture (90 for sm_90). */
 bool cuda_device_open(cuda_device *d, int index, op_info *info, int *architecture, errmsg *err);
+void cuda_drop_graphs(cuda_device *d);  /* The first step of closing. One that is running is left to end. */
 void cuda_device_close(cuda_device *d); /* Releases what the device made, also after a failed open. */
 
 /* Records a failure, unless there is one already. cuda_ok does so for a bad status; `doing` completes "while ...".

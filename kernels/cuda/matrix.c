@@ -34,7 +34,7 @@ size_t cuda_matrix_scratch_bytes(const op_shape *shape) {
     int widest = MAX(2 * shape->intermediate, MAX(op_attention_width(&shape->attention), op_gdn_width(&shape->gdn)));
     cuda_gemm_shape layer = product_of(shape, OP_MATRIX_PLAIN, widest, shape->hidden);
     layer.fp8 = true;
-    size_t head = scratch_for(product_of(shape, OP_MATRIX_VOCAB, op_aligned(shape->n_vocab), shape->hidden));
+    size_t head = scratch_for(product_of(shape, OP_MATRIX_VOCAB, op_aligned(op_own_tokens(shape)), shape->hidden));
     return MAX(fewest, MAX(scratch_for(layer), head));
 }
 

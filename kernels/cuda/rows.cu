@@ -40,6 +40,40 @@ __global__ void glu(int width, bf16 *y, const bf16 *gate_up) {
     store8(y + row * width + i, up);
 }
 
+/* ---- Ranks ---- */
+
+__global__ void own_tokens(uint32_t *rows, const uint32_t *tokens, uint32_t first, uint32_t n_own, int n_rows) {
+    int i = blockIdx.x * MAP_THREADS + threadIdx.x;
+    if (i < n_rows) rows[i] = tokens[i] - first < n_own ? tokens[i] - first : 0;
+}
+
+__global__ void keep_own_rows(int width, float *residual, const uint32_t *tokens, uint32_t first, uint32_t n_own) {
+    size_t row = blockIdx.x;
+    int i = map_column();
+    if (i < width && tokens[row] - first >= n_own) store8(residual + row * width + i, float8{});
+}
+
+/* Eight elements of the shares' sum, from i on. Rounding a sum of one share changes nothing, so the bits are the same
+ * whether this runs once or, through add_shares, twice. */
+__device__ __forceinline__ float8 sum_of_shares(const cuda_shares &shares, size_t i) {
+    const bf16 *first = static_cast<const bf16 *>(shares.first) + i;
+    float8 sum = load8(first);
+#pragma unroll 4
+    for (int rank = 1; rank < shares.n; rank++) {
+        float8 share = load8(first + rank * (shares.each_bytes / sizeof(bf16)));
+#pragma unroll
+        for (int j = 0; j < 8; j++) sum.v[j] += share.v[j];
+    }
+#pragma unroll
+    for (int j = 0; j < 8; j++) sum.v[j] = bf16_to_float(bf16_from_float(sum.v[j]));
+    return sum;
+}
+
+__global__ void add_shares(bf16 *sum, cuda_shares shares) {
+    size_t i = 8 * ((size_t)blockIdx.x * MAP_THREADS + threadIdx.x);
+    if (i < shares.each_bytes / sizeof(bf16)) store8(sum + i, sum_of_shares(shares, i));
+}
+
 /* ---- Norm ---- */
 
 constexpr int NORM_THREADS = 1024, NORM_PIECES = CUDA_MAX_HIDDEN / (8 * NORM_THREADS);
@@ -74,18 +108,27 @@ __device__ __forceinline__ void norm_row(bf16 *y, const float *weight, int width
 
 int norm_threads(int width) { return MIN(ROUND_UP(width / 8, WARP), NORM_THREADS); }
 
+__device__ __forceinline__ float8 add_to(float *residual, const float8 &delta) {
+    float8 x = load8(residual);
+#pragma unroll
+    for (int j = 0; j < 8; j++) x.v[j] += delta.v[j];
+    store8(residual, x);
+    return x;
+}
+
 __global__ void __launch_bounds__(NORM_THREADS)
     add_norm(bf16 *y, float *residual, const bf16 *delta, const float *weight, int width, float eps) {
     size_t row = (size_t)blockIdx.x * width;
     norm_row(y + row, weight, width, eps, [&](int i) {
-        float8 x = load8(residual + row + i);
-        if (!delta) return x;
-        float8 d = load8(delta + row + i);
-#pragma unroll
-        for (int j = 0; j < 8; j++) x.v[j] += d.v[j];
-        store8(residual + row + i, x);
-        return x;
+        return delta ? add_to(residual + row + i, load8(delta + row + i)) : load8(residual + row + i);
     });
+}
+
+__global__ void __launch_bounds__(NORM_THREADS, 1)
+    add_shares_norm(bf16 *y, float *residual, cuda_shares shares, const float *weight, int width, float eps) {
+    size_t row = (size_t)blockIdx.x * width;
+    norm_row(y + row, weight, width, eps,
+             [&](int i) { return add_to(residual + row + i, sum_of_shares(shares, row + i)); });
 }
 
 /* blockIdx.y is the half of y: 0 for the token's, and 1 for the hidden state's. */
@@ -124,6 +167,28 @@ void cuda_add_norm(cudaStream_t stream, const op_shape *shape, op_act *y, float 
                    const float *weight, int n_rows) {
     launch(add_norm, n_rows, norm_threads(shape->hidden), WARP * sizeof(float), stream, (bf16 *)y, residual,
            (const bf16 *)delta, weight, shape->hidden, shape->eps);
+}
+
+void cuda_add_shares(cudaStream_t stream, op_act *sum, cuda_shares shares) {
+    launch(add_shares, DIV_UP(shares.each_bytes, 8 * sizeof(bf16) * MAP_THREADS), MAP_THREADS, 0, stream, (bf16 *)sum,
+           shares);
+}
+
+void cuda_add_shares_norm(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, cuda_shares shares,
+                          const float *weight, int n_rows) {
+    launch(add_shares_norm, n_rows, norm_threads(shape->hidden), WARP * sizeof(float), stream, (bf16 *)y, residual,
+           shares, weight, shape->hidden, shape->eps);
+}
+
+void cuda_own_tokens(cudaStream_t stream, const op_shape *shape, uint32_t *rows, const uint32_t *tokens, int n_rows) {
+    launch(own_tokens, DIV_UP(n_rows, MAP_THREADS), MAP_THREADS, 0, stream, rows, tokens,
+           op_first_token(shape, shape->rank), op_own_tokens(shape), n_rows);
+}
+
+void cuda_keep_own_rows(cudaStream_t stream, const op_shape *shape, float *residual, const uint32_t *tokens,
+                        int n_rows) {
+    launch_map(keep_own_rows, stream, n_rows, shape->hidden, residual, tokens, op_first_token(shape, shape->rank),
+               op_own_tokens(shape));
 }
 
 void cuda_draft_stem(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const float *token_norm,

@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <string>
+#include <thread>
 
 extern "C" {
+#include "kernels/cuda/nccl_library.h"
 #include "tests/test.h"
 }
 
@@ -82,13 +84,13 @@ int count_wrong(const int *got, int distance) {
 }
 
 /* Runs a kernel in a child process, which must die saying this. */
-void assert_dies(void (*kernel)(int *, int), int argument, const char *text) {
+void assert_dies(const std::function<void()> &mistake, const char *text) {
     int ends[2], status;
     assert_int_equal(pipe(ends), 0);
     pid_t child = fork();
     if (!child) {
         dup2(ends[1], STDERR_FILENO);
-        card().run(kernel, argument);
+        mistake();
         _exit(0);
     }
     close(ends[1]);
@@ -99,6 +101,10 @@ void assert_dies(void (*kernel)(int *, int), int argument, const char *text) {
     assert_int_equal(waitpid(child, &status, 0), child);
     assert_int_not_equal(status, 0);
     if (said.find(text) == said.npos) fail_msg("\"%s\" does not say \"%s\"", said.c_str(), text);
+}
+
+void assert_dies(void (*kernel)(int *, int), int argument, const char *text) {
+    assert_dies([=] { card().run(kernel, argument); }, text);
 }
 
 TEST(a_missing_barrier_gives_wrong_results) {
@@ -166,6 +172,57 @@ TEST(copies_wait_for_the_stream) {
     assert_int_equal(c.read()[0], 2);
 }
 
+using rank_call = void(const nccl_calls &nccl, nccl_comm comm, card &c, int rank);
+
+void run_two_ranks(rank_call *call) {
+    nccl_calls nccl;
+    nccl_id id;
+    nccl_library_load(&nccl, nullptr);
+    nccl.GetUniqueId(&id);
+    auto run = [&](int rank) {
+        card c;
+        nccl_comm comm;
+        nccl.CommInitRank(&comm, 2, id, rank);
+        call(nccl, comm, c, rank);
+        c.read();
+        nccl.CommAbort(comm);
+    };
+    std::thread second(run, 1);
+    run(0);
+    second.join();
+}
+
+void reduce(const nccl_calls &nccl, nccl_comm comm, card &c, int n_words) {
+    nccl.AllReduce(c.data, c.data, n_words, NCCL_TYPE_WORD, NCCL_OP_SUM, comm, c.stream);
+}
+
+void same_calls(const nccl_calls &nccl, nccl_comm comm, card &c, int) { reduce(nccl, comm, c, 1); }
+void other_sizes(const nccl_calls &nccl, nccl_comm comm, card &c, int rank) { reduce(nccl, comm, c, 1 + rank); }
+
+void other_kinds(const nccl_calls &nccl, nccl_comm comm, card &c, int rank) {
+    if (rank) return reduce(nccl, comm, c, 1);
+    nccl.AllGather(c.data, c.data, 4, NCCL_TYPE_BYTE, comm, c.stream);
+}
+
+template <int NCaptured> void in_graphs(const nccl_calls &nccl, nccl_comm comm, card &c, int rank) {
+    reduce(nccl, comm, c, 1);
+    if (rank >= NCaptured) return reduce(nccl, comm, c, 1);
+    cudaGraph_t graph;
+    cudaGraphExec_t exec;
+    cudaStreamBeginCapture(c.stream, cudaStreamCaptureModeThreadLocal);
+    reduce(nccl, comm, c, 1);
+    cudaStreamEndCapture(c.stream, &graph);
+    cudaGraphInstantiate(&exec, graph, 0);
+    cudaGraphLaunch(exec, c.stream);
+}
+
+TEST(misuse_of_nccl_is_fatal) {
+    run_two_ranks(same_calls);
+    for (rank_call *call : {other_sizes, other_kinds, in_graphs<1>})
+        assert_dies([=] { run_two_ranks(call); }, "ranks disagree");
+    assert_dies([] { run_two_ranks(in_graphs<2>); }, "would wait for ever for a graph");
+}
+
 } // namespace
 
 int main() {
@@ -177,6 +234,7 @@ int main() {
         cmocka_unit_test(memory_starts_poisoned_and_blocks_run_out_of_order),
         cmocka_unit_test(launch_limits_hold),
         cmocka_unit_test(copies_wait_for_the_stream),
+        cmocka_unit_test(misuse_of_nccl_is_fatal),
     };
     return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

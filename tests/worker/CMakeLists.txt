@@ -11,6 +11,11 @@ foreach(name mtp parity same_bytes)
   ballast_test(${name} PORTABLE SOURCES test_${name}.c LIBS harness)
   ballast_test(cuda_${name} SOURCES test_${name}.c LIBS harness_emulated LABELS cuda-emulated)
 endforeach()
+ballast_test(cuda_two_cards SOURCES test_two_cards.c LIBS harness_emulated LABELS cuda-emulated)
+add_executable(test_two_cards test_two_cards.c) # For tests/gpu/check.sh.
+target_compile_definitions(test_two_cards PRIVATE FIXTURES="./tests/fixtures")
+target_link_libraries(test_two_cards PRIVATE harness PkgConfig::cmocka)
+set_target_properties(test_two_cards PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 # The slowest start first, so that the others fill the time beside them.
 set_tests_properties(same_bytes cuda_same_bytes PROPERTIES COST 100)
 add_test(NAME reference_parity COMMAND test_parity reference WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

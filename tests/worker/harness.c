@@ -32,6 +32,8 @@ bool harness_on_reference(void) { return on_reference; }
 
 bool harness_on_cpu(void) { return device_kind == DEVICE_CPU; }
 
+bool harness_can_fork_ranks(void) { return EMULATED || harness_on_cpu(); }
+
 worker_config rig_config(const char *folder) {
     worker_config config = worker_defaults;
     config.model = config.folder = folder;

@@ -27,7 +27,8 @@ typedef struct {
 
 void harness_choose_device(int argc, char **argv);
 bool harness_on_cpu(void);
-bool harness_on_reference(void); /* Which is also on the CPU. */
+bool harness_on_reference(void);   /* Which is also on the CPU. */
+bool harness_can_fork_ranks(void); /* More than once, which a process that has used a real card cannot. */
 
 worker_config rig_config(const char *folder); /* The defaults, with a small pool and context. */
 void rig_start(rig *r, worker_config config);

@@ -232,6 +232,7 @@ static int free_baseline(void **state __attribute__((unused))) {
 
 static bool applies(const condition *c) {
     if (subject->n_ranks && !c->combines && !c->in_brief && !every_row) return false;
+    if (subject->n_ranks && !harness_on_cpu() && !every_row) return subject->has_head && c->combines && c->max_chunk;
     if (subject->has_head && (!c->speculation || (c->drafter && !harness_on_cpu()))) return false;
     if (c->n_threads && !harness_on_cpu()) return false;
     int slowness = !harness_on_cpu() + SANITIZED;
@@ -243,7 +244,7 @@ static int run_matrix(void) {
     size_t n = 0;
     for (const condition *c = conditions; c < conditions + COUNT_OF(conditions); c++)
         if (applies(c)) tests[n++] = (struct CMUnitTest){c->name, gives_the_same_bytes, NULL, NULL, (void *)c};
-    return _cmocka_run_group_tests(subject->folder, tests, n, run_baseline, free_baseline);
+    return n ? _cmocka_run_group_tests(subject->folder, tests, n, run_baseline, free_baseline) : 0;
 }
 
 int main(int argc, char **argv) {
@@ -251,6 +252,6 @@ int main(int argc, char **argv) {
     every_row = argc > 2 && !strcmp(argv[2], "all");
     int n_failed = 0;
     for (subject = models; subject < models + COUNT_OF(models); subject++)
-        if (!subject->n_ranks || harness_on_cpu()) n_failed += run_matrix();
+        if (!subject->n_ranks || harness_can_fork_ranks()) n_failed += run_matrix();
     return n_failed;
 }

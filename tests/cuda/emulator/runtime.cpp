@@ -1,4 +1,4 @@
-/* One emulated card, with the launch limits of the least capable card that the back end supports. */
+/* Emulated cards, with the launch limits of the least capable card that the back end supports. */
 #include "tests/cuda/emulator/runtime.h"
 
 #include "common/util.h"
@@ -27,6 +27,7 @@ struct CUgraphExec_st {
 };
 
 struct CUstream_st {
+    int card;
     std::deque<std::function<void()>> queue;
     cudaGraph_t capture = nullptr;
 };
@@ -38,6 +39,7 @@ struct CUevent_st {
 
 namespace {
 
+constexpr int N_CARDS = 8;
 constexpr size_t CARD_BYTES = 1280 * MIB, DEFAULT_SHARED_BYTES = 48 * KIB;
 
 /* Host threads may each use a device; they take turns on the one set of fibres. */
@@ -48,7 +50,9 @@ std::map<const char *, std::unique_ptr<emu::fenced_memory>> allocations;
 std::set<void *> pinned;
 std::set<cudaStream_t> streams;
 std::map<const void *, size_t> shared_limits;
-size_t used_bytes;
+std::map<const void *, int> card_of;
+size_t used_bytes[N_CARDS];
+thread_local int card;
 thread_local cudaError_t last_error;
 thread_local cudaStream_t capturing;
 
@@ -108,6 +112,14 @@ cudaError_t emu::enqueue(cudaStream_t stream, std::function<void()> work) {
     return cudaSuccess;
 }
 
+bool emu::is_capturing(cudaStream_t stream) { return stream->capture; }
+
+void emu::without_card(const std::function<void()> &wait) {
+    mutex.unlock();
+    wait();
+    mutex.lock();
+}
+
 cudaError_t emu::allow_shared(const void *kernel, int n_bytes) {
     lock held(mutex);
     if ((size_t)n_bytes > max_shared_bytes) return refuse(cudaErrorInvalidValue);
@@ -117,6 +129,7 @@ cudaError_t emu::allow_shared(const void *kernel, int n_bytes) {
 
 cudaError_t emu::launch(const cudaLaunchConfig_t &config, const void *kernel, std::function<void()> body) {
     lock held(mutex);
+    if (streams.count(config.stream) && config.stream->card != card) fail("a kernel went to another card's stream");
     dim3 grid = config.gridDim, block = config.blockDim;
     if (!within(grid, {INT32_MAX, 65535, 65535}) || !within(block, {1024, 1024, 64}) ||
         block.x * block.y * block.z > 1024)
@@ -153,32 +166,40 @@ cudaError_t cudaRuntimeGetVersion(int *version) {
 }
 
 cudaError_t cudaGetDeviceCount(int *count) {
-    *count = 1;
+    *count = N_CARDS;
     return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int device) { return device ? refuse(cudaErrorInvalidDevice) : cudaSuccess; }
+static cudaError_t check_card(int device) {
+    return device < 0 || device >= N_CARDS ? refuse(cudaErrorInvalidDevice) : cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+    cudaError_t status = check_card(device);
+    if (status == cudaSuccess) card = device;
+    return status;
+}
 
 cudaError_t cudaGetDevice(int *device) {
-    *device = 0;
+    *device = card;
     return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr, int device) {
     *value = (int)emu::max_shared_bytes;
-    return cudaSetDevice(device);
+    return check_card(device);
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     *properties = {"emulator", emu_architecture / 10, emu_architecture % 10, 4, 0};
-    return cudaSetDevice(device);
+    return check_card(device);
 }
 
 /* ---- Memory ---- */
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     lock held(mutex);
-    *free_bytes = CARD_BYTES - used_bytes;
+    *free_bytes = CARD_BYTES - used_bytes[card];
     *total_bytes = CARD_BYTES;
     return cudaSuccess;
 }
@@ -186,13 +207,14 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
 cudaError_t cudaMalloc(void **memory, size_t n_bytes) {
     lock held(mutex);
     if (spoils_capture()) return refuse(cudaErrorStreamCaptureUnsupported);
-    if (n_bytes > CARD_BYTES - used_bytes) return refuse(cudaErrorMemoryAllocation);
+    if (n_bytes > CARD_BYTES - used_bytes[card]) return refuse(cudaErrorMemoryAllocation);
     *memory = nullptr;
     if (!n_bytes) return cudaSuccess;
     auto made = std::make_unique<emu::fenced_memory>(n_bytes);
     *memory = memset(made->data(), emu::POISON, n_bytes);
     allocations[(char *)*memory] = std::move(made);
-    used_bytes += n_bytes;
+    card_of[*memory] = card;
+    used_bytes[card] += n_bytes;
     return cudaSuccess;
 }
 
@@ -211,7 +233,7 @@ cudaError_t cudaFree(void *memory) {
     if (!memory) return cudaSuccess;
     auto found = allocations.find((char *)memory);
     if (found == allocations.end()) return refuse(cudaErrorInvalidValue);
-    used_bytes -= found->second->size();
+    used_bytes[card_of.extract(memory).mapped()] -= found->second->size();
     allocations.erase(found);
     return cudaSuccess;
 }
@@ -247,7 +269,7 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t n_bytes, cudaStream_t st
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
     lock held(mutex);
-    streams.insert(*stream = new CUstream_st);
+    streams.insert(*stream = new CUstream_st{card, {}});
     return cudaSuccess;
 }
 

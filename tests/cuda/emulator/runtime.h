@@ -13,4 +13,9 @@ bool on_device(const void *memory, size_t n_bytes);
 /* Adds work to the stream, or to the graph that it is capturing. */
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
 
+bool is_capturing(cudaStream_t stream);
+
+/* For queued work that waits for another host thread's: lets others use the emulator meanwhile. */
+void without_card(const std::function<void()> &wait);
+
 } // namespace emu

@@ -1,0 +1,43 @@
+#include "kernels/cuda/nccl_library.h"
+
+#include "common/util.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <sys/statvfs.h>
+
+/* Cards that cannot reach each other's memory may talk through /dev/shm, with about 10 MiB for each connection. */
+enum { SHM_MIB_PER_RANK = 100 };
+
+/* A user's own value wins. */
+static const char *const SETTINGS[][2] = {
+    /* NCCL's sockets take any peer, and would listen on an outside address. The ranks are all on this machine. */
+    {"NCCL_SOCKET_IFNAME", "lo"},
+    {"NCCL_RAS_ENABLE", "0"},
+    /* Each algorithm takes memory at its first use, which the size of a message decides. The others are for sums. */
+    {"NCCL_ALGO", "Ring"},
+    {"NCCL_NVLS_ENABLE", "0"},
+    /* Or a capture may map the other ranks' buffers, after the budget is made. */
+    {"NCCL_GRAPH_REGISTER", "0"},
+};
+
+bool nccl_library_load(nccl_calls *calls, errmsg *err) {
+    for (size_t i = 0; i < COUNT_OF(SETTINGS); i++) setenv(SETTINGS[i][0], SETTINGS[i][1], false);
+    void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+#define FIND(name) (calls->name = dlsym(library, "nccl" #name))
+    if (library && FIND(GetUniqueId) && FIND(CommInitRank) && FIND(CommAbort) && FIND(AllGather) && FIND(AllReduce) &&
+        FIND(Send) && FIND(Recv) && FIND(GroupStart) && FIND(GroupEnd) && FIND(GetErrorString) && FIND(GetLastError))
+        return true;
+    return err_set(err, "several GPUs need NCCL (the package libnccl2), which did not load: %s", dlerror());
+}
+
+/* NCCL finds a shortage only part of the way through connecting, when the other ranks' files would be left behind. */
+bool nccl_library_has_room(int n_ranks, errmsg *err) {
+    struct statvfs shm;
+    uint64_t free_mib = statvfs("/dev/shm", &shm) ? 0 : (uint64_t)shm.f_bavail * shm.f_frsize / MIB;
+    return free_mib >= (uint64_t)n_ranks * SHM_MIB_PER_RANK ||
+           err_set(err,
+                   "NCCL needs %d MiB of /dev/shm for each rank, and %d MiB is free; enlarge it with Docker's "
+                   "--shm-size, or with an in-memory emptyDir in Kubernetes",
+                   SHM_MIB_PER_RANK, (int)free_mib);
+}
