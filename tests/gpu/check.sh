@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.."
 
 BUNDLE=build-gpu-check
-PROGRAMS=(test_card_{device,heads,layouts,ops,sample} test_mtp test_parity test_same_bytes bench_card bench_step)
+PROGRAMS=(test_card_{collectives,device,heads,layouts,ops,sample} test_{mtp,parity,same_bytes,two_cards} bench_card bench_step)
 MAX_BUNDLE_MIB=48 # With the working tree, it stays under 64 MiB.
 DEADLINE_S=460
 
@@ -70,7 +70,7 @@ stage() {
         printf '==== %s\n%s\n' "$name" "$(<"$work/$name.log")" >>"$log"
         if ((status)); then printf '==== %s\n%s\n' "$name" "$(tail -n 12 "$work/$name.log")"; fi
     fi
-    printf '%-14s %4d s  %s\n' "$name" $((SECONDS - start)) "$verdict" >>"$work/verdicts"
+    printf '%-15s %4d s  %s\n' "$name" $((SECONDS - start)) "$verdict" >>"$work/verdicts"
 }
 
 timing() {
@@ -87,18 +87,28 @@ sanitize() {
         "$BUNDLE/bin/test_card_ops" 'small_*'
 }
 
+two_cards() {
+    if (($(nvidia-smi --list-gpus | wc -l) < 2)); then
+        echo "There is one GPU, so NCCL ran with one rank only." | tee -a "$log"
+        return
+    fi
+    stage two-cards 60 "$BUNDLE/bin/test_two_cards" cuda
+    steps two-cards-steps 90 --tensor-parallel-size 2 --speculation off --prefill 8192 --context 1024
+}
+
 # The most informative stages come first, since the deadline may cut the last ones off.
 run_stages() {
     local name long=(--prefill 0 --context 130000 --concurrency 1 --max-model-len 131072)
     # A worker's default start: the self-check, every product's plan, the whole pool and every graph.
     steps defaults 120 --speculation auto --prefill 8192 --context 1024 --concurrency 1,8,32
     # These take little memory and are not timed, so they share the card.
-    for name in device heads layouts ops sample; do stage "$name" 130 "$BUNDLE/bin/test_card_$name" & done
+    for name in collectives device heads layouts ops sample; do stage "$name" 130 "$BUNDLE/bin/test_card_$name" & done
     wait
     stage parity 40 "$BUNDLE/bin/test_parity" cuda
     stage mtp 30 "$BUNDLE/bin/test_mtp" cuda
     stage same-bytes 80 "$BUNDLE/bin/test_same_bytes" cuda
     steps steps 120 --speculation off --prefill 8192 --context 1024
+    two_cards
     timing operations 80 "$BUNDLE/bin/bench_card"
     steps steps-fp8 60 --dummy-format fp8 --speculation off --prefill 8192 --context 1024
     steps steps-int4 60 --dummy-format gptq --speculation off --prefill 8192 --context 1024
@@ -111,14 +121,14 @@ run_stages() {
     LD_LIBRARY_PATH=$machine_libraries timing pytorch 90 python3 tests/gpu/torch_baseline.py "$work/operations.log"
 }
 
-# cuBLASLt is too large to bundle. It comes from the machine's toolkit, or else from the copy that PyTorch uses.
+# cuBLASLt and NCCL are too large to bundle. They come from the machine's toolkit, or else from PyTorch's copies.
 find_cuda() {
     local toolkit wheels
     toolkit=$(dirname "$(realpath -m "$(command -v nvcc || echo /usr/local/cuda/bin/nvcc)")")/..
     wheels=$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))' 2>/dev/null || true)/nvidia
     machine_libraries=${LD_LIBRARY_PATH-}
     export LD_LIBRARY_PATH=$PWD/$BUNDLE/lib${machine_libraries:+:$machine_libraries}
-    LD_LIBRARY_PATH+=:$toolkit/lib64:$toolkit/lib:$wheels/cu13/lib:$wheels/cublas/lib
+    LD_LIBRARY_PATH+=:$toolkit/lib64:$toolkit/lib:$wheels/cu13/lib:$wheels/cublas/lib:$wheels/nccl/lib
     PATH+=:$toolkit/bin
 }
 
