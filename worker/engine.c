@@ -2,9 +2,9 @@
 
 #include "common/log.h"
 #include "common/util.h"
-#include "worker/card.h"
-#include "worker/loading.h"
-#include "worker/submission.h"
+#include "worker/load/card.h"
+#include "worker/load/loaded_model.h"
+#include "worker/request/submission.h"
 
 _Static_assert((int)SCHED_NO_TOKEN == (int)OP_NONE && (int)SCHED_MAX_DRAFTS == (int)OP_MAX_DRAFTS,
                "results go to the scheduler as they are");

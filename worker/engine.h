@@ -4,7 +4,7 @@
 
 #include "proto/link.h"
 #include "worker/config.h"
-#include "worker/device.h"
+#include "worker/replica/device.h"
 
 typedef struct engine engine;
 

@@ -6,7 +6,7 @@
 #include "common/log.h"
 #include "common/util.h"
 #include "proto/dialer.h"
-#include "worker/ranks_open.h"
+#include "worker/replica/replica.h"
 #include "worker/switchboard.h"
 
 #include <inttypes.h>
@@ -111,7 +111,7 @@ static int serve(worker *w, errmsg *err) {
 static bool load(worker *w, errmsg *err) {
     const worker_config *config = w->config;
     uint64_t start_ns = clock_ns();
-    if (!ranks_open(&w->dev, config, err)) return false;
+    if (!replica_open(&w->dev, config, err)) return false;
     log_info("loading %s on %s", config->model, w->dev.info.name);
     if (!(w->engine = engine_new(config, &w->dev, err))) return false;
     const Pb__Card *card = engine_card(w->engine);

@@ -1,4 +1,10 @@
-/* A worker process: an engine, and the loop that joins it to its routers. */
+/* A worker process: an engine, and the loop that joins it to its routers through a switchboard. Under the engine:
+ *   host/         the machine's free memory, and each replica's share of the machine
+ *   replica/      the devices of one copy of the model, and the processes that drive them
+ *   load/         the budget, the weights, and the card that describes them
+ *   request/      what is held for each request
+ *   step/         a plan's way through the device
+ *   speculation/  what to draft, and how much of it to verify */
 #pragma once
 
 #include "worker/config.h"

@@ -3,7 +3,7 @@
 #include "common/log.h"
 #include "model/checkpoint/gguf.h"
 #include "model/checkpoint/hub.h"
-#include "worker/ranks_open.h"
+#include "worker/replica/replica.h"
 
 #include <errno.h>
 #include <jansson.h>
@@ -61,7 +61,7 @@ static verdict compare(comparison *c, const parity_config *config, worker_config
 
     worker->speculation = SPECULATION_OFF;
     if (!worker->max_model_len) worker->max_model_len = (int)parity_reference_length(c->reference);
-    if (!ranks_open(&c->dev, worker, err) || !(c->engine = engine_new(worker, &c->dev, err)) ||
+    if (!replica_open(&c->dev, worker, err) || !(c->engine = engine_new(worker, &c->dev, err)) ||
         !parity_run(c->engine, c->reference, &c->report, err))
         return NOT_RUN;
     c->bounds = choose_bounds(config->bounds, worker, &model, &c->dev);

@@ -3,7 +3,7 @@
 #include "common/log.h"
 #include "common/mem.h"
 #include "common/util.h"
-#include "worker/replicas.h"
+#include "worker/host/share.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -52,7 +52,7 @@ static int run_child(const supervisor *s, const child *c) {
     if (!is_router(s, c)) become_worker(c->role);
     sigprocmask(SIG_UNBLOCK, &s->signals, NULL);
     if (is_router(s, c)) return run_router(&s->router);
-    worker_config replica = replicas_config(&s->worker, (int)(c - &s->children[FIRST_WORKER]));
+    worker_config replica = host_share_of(&s->worker, (int)(c - &s->children[FIRST_WORKER]));
     return run_worker(&replica);
 }
 
@@ -166,7 +166,7 @@ int supervise(const router_config *router, const worker_config *worker, int n_re
 
     errmsg err;
     char folder[] = "/tmp/ballast-XXXXXX";
-    if (!replicas_share_host(&s.worker, n_replicas, &err) ||
+    if (!host_share_out(&s.worker, n_replicas, &err) ||
         !(mkdtemp(folder) || err_set(&err, "cannot make a private folder in /tmp: %s", strerror(errno)))) {
         log_error("%s", err.text);
         return EXIT_FAILURE;

@@ -4,7 +4,7 @@
 #include "common/util.h"
 #include "model/checkpoint/files.h"
 #include "model/text/tokenizer.h"
-#include "worker/weights.h"
+#include "worker/load/weights.h"
 
 #include <stdio.h>
 #include <string.h>

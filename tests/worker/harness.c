@@ -3,7 +3,7 @@
 #include "common/log.h"
 #include "common/util.h"
 #include "tests/cuda/emulator/counts.h"
-#include "worker/ranks_open.h"
+#include "worker/replica/replica.h"
 
 #include <string.h>
 
@@ -53,7 +53,7 @@ static void start(rig *r, worker_config config, unsigned allowed_layouts) {
     r->config.backend = op_backend_cuda();
 #endif
     if (on_reference) r->config.backend = op_backend_reference();
-    require(ranks_open(&r->dev, &r->config, &err), &err);
+    require(replica_open(&r->dev, &r->config, &err), &err);
     r->dev.info.layouts &= allowed_layouts;
     require((r->engine = engine_new(&r->config, &r->dev, &err)), &err);
 }

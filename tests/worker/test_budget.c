@@ -3,7 +3,7 @@
 #include "common/log.h"
 #include "common/util.h"
 #include "tests/checkpoint/scratch.h"
-#include "worker/budget.h"
+#include "worker/load/budget.h"
 
 #include <unistd.h>
 

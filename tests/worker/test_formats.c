@@ -3,7 +3,7 @@
 #include "model/checkpoint/dummy.h"
 #include "tests/test.h"
 #include "tests/worker/harness.h"
-#include "worker/weights.h"
+#include "worker/load/weights.h"
 
 #include <stdio.h>
 #include <string.h>

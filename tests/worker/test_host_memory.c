@@ -1,7 +1,7 @@
 /* Available memory, read from made-up /proc and /sys trees. */
 #include "common/util.h"
 #include "tests/checkpoint/scratch.h"
-#include "worker/host_memory.h"
+#include "worker/host/memory.h"
 
 #include <sys/stat.h>
 

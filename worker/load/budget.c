@@ -1,8 +1,8 @@
-#include "worker/budget.h"
+#include "worker/load/budget.h"
 
 #include "common/log.h"
 #include "common/util.h"
-#include "worker/buffers.h"
+#include "worker/step/buffers.h"
 
 typedef struct {
     int max_seqs, max_rows, max_draft_rows, max_scored_rows;

@@ -5,9 +5,9 @@
 #include "kernels/ops.h"
 #include "model/checkpoint/config.h"
 #include "proto/link.h"
-#include "worker/prompt_scores.h"
+#include "worker/request/prompt_scores.h"
+#include "worker/request/vocabulary.h"
 #include "worker/speculation/speculation.h"
-#include "worker/vocabulary.h"
 
 enum { SUBMISSION_MAX_BIASES = LINK_MAX_BIASES + LINK_MAX_STOP_TOKENS + MODEL_MAX_EOS };
 

@@ -1,4 +1,4 @@
-#include "worker/device.h"
+#include "worker/replica/device.h"
 
 #include "common/log.h"
 #include "worker/config.h"

@@ -1,5 +1,5 @@
 /* One walk over the model's weights, run twice: first to check and count them, then to load them. */
-#include "worker/weights.h"
+#include "worker/load/weights.h"
 
 #include "common/log.h"
 #include "common/mem.h"

@@ -1,7 +1,7 @@
 /* Turns the scheduler's plan into the arrays that kernels read. */
 #pragma once
 
-#include "worker/buffers.h"
+#include "worker/step/buffers.h"
 
 typedef struct {
     size_t plan, biases, masks;

@@ -3,7 +3,7 @@
 
 #include "model/checkpoint/texts.h"
 #include "proto/link.h"
-#include "worker/budget.h"
+#include "worker/load/budget.h"
 
 /* `message` points into the rest, so a card does not move. */
 typedef struct {

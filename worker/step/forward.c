@@ -1,4 +1,4 @@
-#include "worker/forward.h"
+#include "worker/step/forward.h"
 
 /* A layer is x += mixer(norm(x)); x += mlp(norm(x)). Each sum is fused into the norm that follows it, so a mixer or an
  * MLP leaves a delta pending. With ranks each has a share of that delta, and the same step adds those up. */

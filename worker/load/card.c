@@ -1,4 +1,4 @@
-#include "worker/card.h"
+#include "worker/load/card.h"
 
 #include "common/util.h"
 

@@ -1,4 +1,4 @@
-#include "worker/ranks.h"
+#include "worker/replica/ranks.h"
 
 #include "common/log.h"
 #include "common/mem.h"

@@ -1,9 +1,9 @@
-#include "worker/loading.h"
+#include "worker/load/loaded_model.h"
 
 #include "common/log.h"
 #include "common/util.h"
 #include "kernels/check/check.h"
-#include "worker/host_memory.h"
+#include "worker/host/memory.h"
 
 #include <string.h>
 #include <xxhash.h>

@@ -4,7 +4,7 @@
 
 #include "scheduler/scheduler.h"
 #include "worker/config.h"
-#include "worker/weights.h"
+#include "worker/load/weights.h"
 
 typedef struct {
     op_shape shape; /* max_positions is the longest request. */

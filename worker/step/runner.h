@@ -2,7 +2,7 @@
  * back. A round verifies, accepts and drafts. With ranks, all that rank 0's runner does is done by the others' too. */
 #pragma once
 
-#include "worker/budget.h"
+#include "worker/load/budget.h"
 
 typedef struct runner runner;
 

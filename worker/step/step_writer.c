@@ -1,6 +1,6 @@
-#include "worker/step_writer.h"
+#include "worker/step/step_writer.h"
 
-#include "worker/submission.h"
+#include "worker/request/submission.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
-#include "worker/buffers.h"
+#include "worker/step/buffers.h"
 
 #include "common/util.h"
-#include "worker/submission.h"
+#include "worker/request/submission.h"
 
 /* Carves buffers out of one block, or with no block only adds up their sizes. */
 typedef struct {

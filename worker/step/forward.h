@@ -1,7 +1,7 @@
 /* The model, written once over the operations header. */
 #pragma once
 
-#include "worker/weights.h"
+#include "worker/load/weights.h"
 
 /* On the device. Each has a row for every row of the largest batch, unless marked. */
 typedef struct {

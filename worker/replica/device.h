@@ -1,7 +1,7 @@
 /* An open device, with the back end that drives it. */
 #pragma once
 
-#include "worker/ranks.h"
+#include "worker/replica/ranks.h"
 
 typedef struct {
     const op_backend *ops;

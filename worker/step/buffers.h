@@ -2,7 +2,7 @@
 #pragma once
 
 #include "scheduler/scheduler.h"
-#include "worker/forward.h"
+#include "worker/step/forward.h"
 
 /* The arrays that describe a step lie end to end, so that one copy uploads them; its answers do too, for one copy
  * back. Where each begins depends on the batch's padded counts alone, which lets a graph keep its pointers. */

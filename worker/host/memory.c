@@ -1,4 +1,4 @@
-#include "worker/host_memory.h"
+#include "worker/host/memory.h"
 
 #include "common/file.h"
 #include "common/util.h"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "worker/config.h"
-#include "worker/device.h"
+#include "worker/replica/device.h"
 
 /* Before this process has opened a GPU. device_close is due even after a failure. */
-bool ranks_open(device *dev, const worker_config *config, errmsg *err);
+bool replica_open(device *dev, const worker_config *config, errmsg *err);

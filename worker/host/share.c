@@ -1,10 +1,10 @@
-#include "worker/replicas.h"
+#include "worker/host/share.h"
 
 #include "common/util.h"
 #include "kernels/cpu/cores.h"
-#include "worker/host_memory.h"
+#include "worker/host/memory.h"
 
-bool replicas_share_host(worker_config *config, int n_replicas, errmsg *err) {
+bool host_share_out(worker_config *config, int n_replicas, errmsg *err) {
     if (n_replicas == 1) return true;
     if (!config->n_threads) config->n_threads = MAX(1, cores_available() / n_replicas);
     uint64_t available;
@@ -13,7 +13,7 @@ bool replicas_share_host(worker_config *config, int n_replicas, errmsg *err) {
     return true;
 }
 
-worker_config replicas_config(const worker_config *shared, int index) {
+worker_config host_share_of(const worker_config *shared, int index) {
     worker_config config = *shared;
     config.first_gpu = index * MAX(1, config.n_ranks);
     return config;

@@ -1,9 +1,9 @@
-#include "worker/ranks_open.h"
+#include "worker/replica/replica.h"
 
 #include "common/log.h"
 #include "common/util.h"
 #include "kernels/cpu/cores.h"
-#include "worker/loading.h"
+#include "worker/load/loaded_model.h"
 
 #include <unistd.h>
 
@@ -47,7 +47,7 @@ __attribute__((noreturn)) static void follow(ranks *r, const worker_config *conf
     ranks_fail(r, &err);
 }
 
-bool ranks_open(device *dev, const worker_config *config, errmsg *err) {
+bool replica_open(device *dev, const worker_config *config, errmsg *err) {
     *dev = (device){0};
     if (config->n_ranks < 2) return open_own(dev, config, config->device, NULL, err);
     ranks *r = ranks_fork(config->n_ranks, err);

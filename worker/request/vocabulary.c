@@ -1,4 +1,4 @@
-#include "worker/vocabulary.h"
+#include "worker/request/vocabulary.h"
 
 #include <pthread.h>
 

@@ -1,9 +1,9 @@
-#include "worker/runner.h"
+#include "worker/step/runner.h"
 
 #include "common/util.h"
+#include "worker/request/submission.h"
 #include "worker/speculation/shortlist.h"
-#include "worker/step_writer.h"
-#include "worker/submission.h"
+#include "worker/step/step_writer.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
-#include "worker/submission.h"
+#include "worker/request/submission.h"
 
 #include "common/util.h"
 

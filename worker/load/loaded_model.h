@@ -1,7 +1,7 @@
 /* Putting a model on a device, or each rank's shard on its own. Every rank makes this call. */
 #pragma once
 
-#include "worker/runner.h"
+#include "worker/step/runner.h"
 
 /* It does not move. */
 typedef struct {

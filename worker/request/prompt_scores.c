@@ -1,4 +1,4 @@
-#include "worker/prompt_scores.h"
+#include "worker/request/prompt_scores.h"
 
 void prompt_scores_add(prompt_scores *s, uint32_t position, const op_result *results, uint32_t n, int n_top) {
     s->logprobs.n = position;

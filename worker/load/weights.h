@@ -3,7 +3,7 @@
 
 #include "model/checkpoint/shard.h"
 #include "worker/config.h"
-#include "worker/device.h"
+#include "worker/replica/device.h"
 
 typedef struct {
     layer_kind kind;
