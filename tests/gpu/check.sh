@@ -4,7 +4,8 @@ set -euo pipefail
 cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.."
 
 BUNDLE=build-gpu-check
-PROGRAMS=(test_card_{collectives,device,heads,layouts,ops,sample} test_{mtp,parity,same_bytes,two_cards} bench_card bench_step)
+PROGRAMS=(test_card_{collectives,device,heads,layouts,ops,sample} test_{mtp,parity,same_bytes,two_cards}
+    bench_card bench_step)
 MAX_BUNDLE_MIB=48 # With the working tree, it stays under 64 MiB.
 DEADLINE_S=460
 
