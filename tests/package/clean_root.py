@@ -117,7 +117,8 @@ def test_the_package_installs_serves_and_purges(clone: Container) -> None:
         machine.shell(f"{INSTALL} systemd man-db")
         assert machine.shell("systemd-analyze verify ballast.service 2>&1") == ""
         machine.shell("systemctl enable ballast && apt-get purge -qqy ballast")
-        assert machine.shell("find /etc /usr /var/cache -name '*ballast*' -o -name '*routerctl*'") == ""
+        left = machine.shell("find /etc /usr /var/cache -name '*ballast*' -o -name '*routerctl*'").split()
+        assert not [path for path in left if not path.startswith("/var/cache/man/")]  # That cache is man's own.
 
 
 def test_dev_test_passes(clone: Container) -> None:
