@@ -1,5 +1,6 @@
 #include "worker/engine.h"
 
+#include "common/id_map.h"
 #include "common/log.h"
 #include "common/util.h"
 #include "worker/load/card.h"
@@ -16,7 +17,7 @@ struct engine {
     vocabulary *vocabulary;
     sched *sched;
     speculation *speculation; /* NULL if it is off. */
-    LIST_HEAD(, submission) submissions;
+    id_map submissions;
 
     /* The step under way. The arrays are [max_seqs]. */
     sched_batch *plan;
@@ -118,30 +119,23 @@ const Pb__Step *engine_cache_listing(engine *e) {
 
 /* ---- Requests ---- */
 
-static submission *find(const engine *e, uint64_t id) {
-    submission *s;
-    LIST_FOREACH(s, &e->submissions, link)
-        if (s->id == id) return s;
-    return NULL;
-}
-
 static void end(engine *e, submission *s) {
     sched_remove(e->sched, &s->request);
-    LIST_REMOVE(s, link);
+    id_map_remove(&e->submissions, s->id);
     submission_free(s);
 }
 
 bool engine_submit(engine *e, const Pb__Submit *message, errmsg *err) {
-    if (find(e, message->id)) return err_set(err, "the request's id is in use");
+    if (id_map_find(&e->submissions, message->id)) return err_set(err, "the request's id is in use");
     submission *s = submission_new(message, &e->card.message, e->vocabulary, err);
     if (!s) return false;
-    LIST_INSERT_HEAD(&e->submissions, s, link);
+    id_map_add(&e->submissions, s->id, s);
     sched_add(e->sched, &s->request);
     return true;
 }
 
 void engine_control(engine *e, uint64_t id, Pb__Control__Action action) {
-    submission *s = find(e, id);
+    submission *s = id_map_find(&e->submissions, id);
     if (!s) return;
     if (action == PB__CONTROL__ACTION__CANCEL)
         end(e, s);
@@ -150,10 +144,7 @@ void engine_control(engine *e, uint64_t id, Pb__Control__Action action) {
 }
 
 void engine_cancel_all(engine *e) {
-    for (submission *s = LIST_FIRST(&e->submissions), *next; s; s = next) {
-        next = LIST_NEXT(s, link);
-        end(e, s);
-    }
+    for (submission *s; (s = id_map_any(&e->submissions));) end(e, s);
 }
 
 void engine_reset_cache(engine *e) { sched_reset_cache(e->sched); }

@@ -1,6 +1,7 @@
 #include "worker/switchboard.h"
 
 #include "common/buf.h"
+#include "common/id_map.h"
 #include "common/log.h"
 #include "common/util.h"
 
@@ -14,22 +15,21 @@ typedef struct {
     char *refusal; /* NULL unless it has refused this worker. */
     bool has_card;
     uint64_t n_submitted;
+    id_map tickets;          /* By its own ids. */
+    VEC(Pb__Output) outputs; /* Its share of the step being delivered. */
 } router;
 
-/* Routers choose their ids independently, so the engine knows a request by the index of its ticket. */
+/* Routers choose their ids independently, so the engine knows a request by the address of its ticket. */
 typedef struct {
-    bool in_use;
-    link_peer peer;
+    router *router;
     uint64_t id;
 } ticket;
 
 struct switchboard {
     engine *engine;
     switchboard_config config;
-    VEC(router) routers;
-    VEC(ticket) tickets;
-    id_vec free_tickets;
-    VEC(Pb__Output) outputs; /* One router's share of a step. */
+    VEC(router *) routers;
+    size_t n_requests;
     VEC(Pb__Output *) output_pointers;
 
     Pb__Load load;
@@ -47,17 +47,17 @@ switchboard *switchboard_new(engine *e, const switchboard_config *config) {
 }
 
 static void free_router(router *r) {
+    id_map_clear(&r->tickets, free);
+    free(r->outputs.at);
     free(r->address);
     free(r->refusal);
+    free(r);
 }
 
 void switchboard_free(switchboard *s) {
     if (!s) return;
-    for (size_t i = 0; i < s->routers.n; i++) free_router(&s->routers.at[i]);
+    for (size_t i = 0; i < s->routers.n; i++) free_router(s->routers.at[i]);
     free(s->routers.at);
-    free(s->tickets.at);
-    free(s->free_tickets.at);
-    free(s->outputs.at);
     free(s->output_pointers.at);
     free(s);
 }
@@ -81,42 +81,34 @@ static void send_status(const switchboard *s, const router *to) {
 
 /* ---- Tickets ---- */
 
-static size_t n_requests(const switchboard *s) { return s->tickets.n - s->free_tickets.n; }
+static uint64_t engine_id(const ticket *t) { return (uintptr_t)t; }
 
-static uint32_t issue_ticket(switchboard *s, const router *r, uint64_t id) {
-    if (!s->free_tickets.n) {
-        vec_push(&s->free_tickets, (uint32_t)s->tickets.n);
-        vec_push(&s->tickets, (ticket){0});
-    }
-    uint32_t index = s->free_tickets.at[--s->free_tickets.n];
-    s->tickets.at[index] = (ticket){true, r->peer, id};
-    return index;
+static ticket *ticket_of(const Pb__Output *output) {
+    return (ticket *)(uintptr_t)output->id; // NOLINT(performance-no-int-to-ptr): engine_id made it
 }
 
-static void return_ticket(switchboard *s, size_t index) {
-    s->tickets.at[index].in_use = false;
-    vec_push(&s->free_tickets, (uint32_t)index);
+static ticket *issue_ticket(switchboard *s, router *r, uint64_t id) {
+    ticket *t = mem_copy(&(ticket){r, id}, sizeof *t);
+    id_map_add(&r->tickets, id, t);
+    s->n_requests++;
+    return t;
 }
 
-/* Returns tickets.n if there is none. */
-static size_t find_ticket(const switchboard *s, const router *r, uint64_t id) {
-    size_t i = 0;
-    while (i < s->tickets.n &&
-           !(s->tickets.at[i].id == id && s->tickets.at[i].peer == r->peer && s->tickets.at[i].in_use))
-        i++;
-    return i;
+static void return_ticket(switchboard *s, ticket *t) {
+    id_map_remove(&t->router->tickets, t->id);
+    s->n_requests--;
+    free(t);
 }
 
-static void cancel(switchboard *s, size_t index) {
-    engine_control(s->engine, index, PB__CONTROL__ACTION__CANCEL);
-    return_ticket(s, index);
+static void cancel(switchboard *s, ticket *t) {
+    engine_control(s->engine, engine_id(t), PB__CONTROL__ACTION__CANCEL);
+    return_ticket(s, t);
 }
 
 static size_t cancel_all_of(switchboard *s, const router *r) {
-    size_t n_before = n_requests(s);
-    for (size_t i = 0; i < s->tickets.n; i++)
-        if (s->tickets.at[i].in_use && s->tickets.at[i].peer == r->peer) cancel(s, i);
-    return n_before - n_requests(s);
+    size_t n = 0;
+    for (ticket *t; (t = id_map_any(&r->tickets)); n++) cancel(s, t);
+    return n;
 }
 
 /* ---- Draining ---- */
@@ -133,7 +125,7 @@ static void drain(switchboard *s, int seconds, uint64_t now_ns) {
         s->drain_deadline_ns = MIN(s->drain_deadline_ns, deadline_ns);
         return;
     }
-    log_info("draining; %zu requests have %d s to finish before they are handed over", n_requests(s), seconds);
+    log_info("draining; %zu requests have %d s to finish before they are handed over", s->n_requests, seconds);
     s->drain_deadline_ns = deadline_ns;
     enter_phase(s, PB__PHASE__DRAINING);
 }
@@ -155,19 +147,19 @@ void switchboard_stop(switchboard *s, int drain_seconds, uint64_t now_ns) {
 }
 
 void switchboard_tick(switchboard *s, uint64_t now_ns) {
-    if (s->status.phase == PB__PHASE__DRAINING && (!n_requests(s) || now_ns >= s->drain_deadline_ns)) {
-        log_info("drained; handing over %zu requests", n_requests(s));
+    if (s->status.phase == PB__PHASE__DRAINING && (!s->n_requests || now_ns >= s->drain_deadline_ns)) {
+        log_info("drained; handing over %zu requests", s->n_requests);
         s->drained_ns = now_ns;
         enter_phase(s, PB__PHASE__DRAINED);
     }
     if (now_ns < s->heartbeat_due_ns) return;
     s->heartbeat_due_ns = now_ns + SWITCHBOARD_HEARTBEAT_MS * MS_NS;
-    for (size_t i = 0; i < s->routers.n; i++) send_status(s, &s->routers.at[i]);
+    for (size_t i = 0; i < s->routers.n; i++) send_status(s, s->routers.at[i]);
 }
 
 bool switchboard_has_stopped(const switchboard *s, uint64_t now_ns) {
     return s->status.stopping && s->status.phase == PB__PHASE__DRAINED &&
-           now_ns >= s->drained_ns + (n_requests(s) ? HANDOVER_MS : FAREWELL_MS) * MS_NS;
+           now_ns >= s->drained_ns + (s->n_requests ? HANDOVER_MS : FAREWELL_MS) * MS_NS;
 }
 
 /* ---- From the routers ---- */
@@ -189,25 +181,26 @@ static void take_submit(switchboard *s, router *r, const Pb__Submit *message) {
         refuse_submit(s, r, message->id, "the router has not asked for this worker's card");
         return;
     }
-    if (find_ticket(s, r, message->id) < s->tickets.n) {
+    if (id_map_find(&r->tickets, message->id)) {
         refuse_submit(s, r, message->id, "the request's id is in use");
         return;
     }
+    ticket *t = issue_ticket(s, r, message->id);
     Pb__Submit renamed = *message;
-    renamed.id = issue_ticket(s, r, message->id);
+    renamed.id = engine_id(t);
     errmsg err;
     if (engine_submit(s->engine, &renamed, &err)) return;
-    return_ticket(s, renamed.id);
+    return_ticket(s, t);
     refuse_submit(s, r, message->id, err.text);
 }
 
 static void take_control(switchboard *s, const router *r, const Pb__Control *order) {
-    size_t index = find_ticket(s, r, order->id);
-    if (index == s->tickets.n) return;
+    ticket *t = id_map_find(&r->tickets, order->id);
+    if (!t) return;
     if (order->action == PB__CONTROL__ACTION__CANCEL)
-        cancel(s, index);
+        cancel(s, t);
     else
-        engine_control(s->engine, index, order->action);
+        engine_control(s->engine, engine_id(t), order->action);
 }
 
 static void send_card(switchboard *s, router *r) {
@@ -256,61 +249,67 @@ static void take_message(switchboard *s, router *r, const Pb__ToWorker *message,
     }
 }
 
-static void lose_router(switchboard *s, router *r) {
+static void lose_router(switchboard *s, size_t index) {
+    router *r = s->routers.at[index];
     size_t n_dropped = cancel_all_of(s, r);
     if (n_dropped)
         log_warn("lost the router at %s; dropping its %zu requests", r->address, n_dropped);
     else if (r->has_card)
         log_info("the router at %s has gone", r->address);
     free_router(r);
-    *r = s->routers.at[--s->routers.n];
+    s->routers.at[index] = s->routers.at[--s->routers.n];
 }
 
-static router *find_router(const switchboard *s, link_peer peer) {
-    router *r = s->routers.at;
-    while (r->peer != peer) CHECK(++r < s->routers.at + s->routers.n);
-    return r;
+static void add_router(switchboard *s, const link_event *event) {
+    router r = {.peer = event->peer, .address = mem_strdup(event->address)};
+    vec_push(&s->routers, mem_copy(&r, sizeof r));
+}
+
+static size_t find_router(const switchboard *s, link_peer peer) {
+    size_t index = 0;
+    while (s->routers.at[index]->peer != peer) CHECK(++index < s->routers.n);
+    return index;
 }
 
 void switchboard_take(switchboard *s, const link_event *event, uint64_t now_ns) {
-    if (event->kind == LINK_CONNECTED)
-        vec_push(&s->routers, (router){.peer = event->peer, .address = mem_strdup(event->address)});
-    router *r = find_router(s, event->peer);
+    if (event->kind == LINK_CONNECTED) add_router(s, event);
+    size_t index = find_router(s, event->peer);
+    router *r = s->routers.at[index];
     switch (event->kind) {
     case LINK_CONNECTED: send_status(s, r); break;
     case LINK_MESSAGE: take_message(s, r, event->to_worker, now_ns); break;
     case LINK_GARBLED: log_warn("ignored a garbled message from the router at %s", r->address); break;
-    case LINK_DROPPED: lose_router(s, r); break;
+    case LINK_DROPPED: lose_router(s, index); break;
     }
     s->load = engine_load(s->engine);
+    switchboard_tick(s, now_ns); /* A failover can bring seconds of submissions at once. */
 }
 
 /* ---- To the routers ---- */
 
-static void send_share(switchboard *s, const router *r, const Pb__Step *step) {
+static void send_share(switchboard *s, router *r, const Pb__Step *step) {
     Pb__Load load = *step->load;
     load.submitted = r->n_submitted;
+    s->output_pointers.n = 0;
+    for (size_t i = 0; i < r->outputs.n; i++) vec_push(&s->output_pointers, &r->outputs.at[i]);
     Pb__Step share = *step;
     share.load = &load;
     share.outputs = s->output_pointers.at;
-    share.n_outputs = 0;
-    for (size_t i = 0; i < step->n_outputs; i++) {
-        const ticket *t = &s->tickets.at[step->outputs[i]->id];
-        if (t->peer != r->peer) continue;
-        Pb__Output *output = share.outputs[share.n_outputs++] = &s->outputs.at[i];
-        *output = *step->outputs[i];
-        output->id = t->id;
-    }
+    share.n_outputs = r->outputs.n;
     send_body(s, r, PB__TO_ROUTER__BODY_STEP, &share);
+    r->outputs.n = 0;
 }
 
 void switchboard_deliver(switchboard *s, const Pb__Step *step) {
-    vec_reserve(&s->outputs, step->n_outputs + 1);
-    vec_reserve(&s->output_pointers, step->n_outputs + 1);
+    for (size_t i = 0; i < step->n_outputs; i++) {
+        Pb__Output output = *step->outputs[i];
+        ticket *t = ticket_of(&output);
+        output.id = t->id;
+        vec_push(&t->router->outputs, output);
+        if (output.finish != PB__OUTPUT__FINISH__NONE) return_ticket(s, t);
+    }
     for (size_t i = 0; i < s->routers.n; i++)
-        if (s->routers.at[i].has_card) send_share(s, &s->routers.at[i], step);
-    for (size_t i = 0; i < step->n_outputs; i++)
-        if (step->outputs[i]->finish != PB__OUTPUT__FINISH__NONE) return_ticket(s, step->outputs[i]->id);
+        if (s->routers.at[i]->has_card) send_share(s, s->routers.at[i], step);
     s->load = *step->load;
 }
 
@@ -318,7 +317,7 @@ void switchboard_deliver(switchboard *s, const Pb__Step *step) {
 
 bool switchboard_is_serving(const switchboard *s) {
     for (size_t i = 0; i < s->routers.n; i++)
-        if (s->routers.at[i].has_card) return s->status.phase == PB__PHASE__SERVING;
+        if (s->routers.at[i]->has_card) return s->status.phase == PB__PHASE__SERVING;
     return false;
 }
 
@@ -327,8 +326,8 @@ bool switchboard_has_work(const switchboard *s) { return s->load.running + s->lo
 size_t switchboard_n_refusals(const switchboard *s, const char **reason) {
     size_t n = 0;
     for (size_t i = 0; i < s->routers.n; i++) {
-        if (!s->routers.at[i].refusal) continue;
-        *reason = s->routers.at[i].refusal;
+        if (!s->routers.at[i]->refusal) continue;
+        *reason = s->routers.at[i]->refusal;
         n++;
     }
     return n;

@@ -26,7 +26,7 @@ void switchboard_deliver(switchboard *s, const Pb__Step *step);
 
 /* The rest may be called while the engine runs a step. */
 
-/* Sends the heartbeats that are due, and moves a drain on. Call it after events, and every SWITCHBOARD_HEARTBEAT_MS. */
+/* Sends the heartbeats that are due, and moves a drain on. Call it after a step, and every SWITCHBOARD_HEARTBEAT_MS. */
 void switchboard_tick(switchboard *s, uint64_t now_ns);
 void switchboard_stop(switchboard *s, int drain_seconds, uint64_t now_ns); /* A drain that cannot be resumed. */
 

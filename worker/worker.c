@@ -49,8 +49,8 @@ static bool tick(worker *w) {
 }
 
 static void exit_as_hung(const worker *w) {
-    w->vitals->is_hung =
-        true; /* A probe sees this even if what blocks the loop, such as a full log, blocks the rest. */
+    /* First, so that a probe sees it even if what blocks the loop is a full log. */
+    w->vitals->is_hung = true;
     log_error("a step has taken over %d s (--step-timeout); exiting as hung", w->step_timeout_seconds);
     _exit(WORKER_LOST);
 }

@@ -1,4 +1,5 @@
 /* A router's end: one ROUTER socket for all its workers. */
+#include "common/id_map.h"
 #include "common/log.h"
 #include "common/util.h"
 #include "proto/link/address.h"
@@ -11,13 +12,15 @@ enum { ROUTING_ID_BYTES = 1 + sizeof(link_peer) };
 /* The monitor reports a lost connection by its descriptor, and each message tells the descriptor that it came on. */
 typedef struct {
     link_peer peer;
-    int fd; /* -1 once dropped, until that is reported. */
+    int fd;
 } connection;
 
 struct link_end {
     channel channel;
     zactor_t *doorkeeper;
     VEC(connection) connections;
+    id_map peers;           /* Those of the connections, as a set. */
+    VEC(link_peer) dropped; /* Yet to be reported. */
     unsigned n_strangers;
     uint64_t next_warning_ns;
 };
@@ -73,6 +76,8 @@ void link_free(link_end *end) {
     channel_close(&end->channel);
     zactor_destroy(&end->doorkeeper);
     free(end->connections.at);
+    id_map_clear(&end->peers, NULL);
+    free(end->dropped.at);
     free(end);
 }
 
@@ -89,9 +94,19 @@ bool link_send(link_end *end, link_peer to, const ProtobufCMessage *message) {
 }
 
 static void note_connection(link_end *end, link_peer peer, int fd) {
-    for (size_t i = 0; i < end->connections.n; i++)
-        if (end->connections.at[i].peer == peer) return;
+    if (id_map_find(&end->peers, peer)) return;
+    id_map_add(&end->peers, peer, end);
     vec_push(&end->connections, (connection){peer, fd});
+}
+
+static void note_drop(link_end *end, int fd) {
+    for (size_t i = end->connections.n; i-- > 0;) {
+        connection *c = &end->connections.at[i];
+        if (c->fd != fd) continue;
+        vec_push(&end->dropped, c->peer);
+        id_map_remove(&end->peers, c->peer);
+        *c = end->connections.at[--end->connections.n];
+    }
 }
 
 static void note_stranger(link_end *end) {
@@ -105,20 +120,14 @@ static void note_stranger(link_end *end) {
 
 static bool receive_drop(link_end *end, link_event *event) {
     for (channel_news news; channel_receive_news(&end->channel, &news);) {
-        if (news.kind != ZMQ_EVENT_DISCONNECTED) {
+        if (news.kind == ZMQ_EVENT_DISCONNECTED)
+            note_drop(end, news.value);
+        else
             note_stranger(end);
-            continue;
-        }
-        for (size_t i = 0; i < end->connections.n; i++)
-            if (end->connections.at[i].fd == news.value) end->connections.at[i].fd = -1;
     }
-    for (size_t i = 0; i < end->connections.n; i++)
-        if (end->connections.at[i].fd < 0) {
-            *event = (link_event){.kind = LINK_DROPPED, .peer = end->connections.at[i].peer};
-            end->connections.at[i] = end->connections.at[--end->connections.n];
-            return true;
-        }
-    return false;
+    if (!end->dropped.n) return false;
+    *event = (link_event){.kind = LINK_DROPPED, .peer = end->dropped.at[--end->dropped.n]};
+    return true;
 }
 
 static bool receive_message(link_end *end, zmq_msg_t *frame, link_event *event) {

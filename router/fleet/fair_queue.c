@@ -2,23 +2,22 @@
 #include "router/fleet/fair_queue.h"
 
 #include "common/buf.h"
-#include "common/error.h"
+#include "common/id_map.h"
 #include "common/util.h"
 
-#include <search.h>
+#include <stdbool.h>
 
 typedef VEC(fair_place *) heap;
 
 typedef struct fair_share {
     fair_place place; /* First, as it is in a ticket. */
-    uint64_t tenant;
     uint64_t n_turns;
     heap by_priority;
     TAILQ_HEAD(, fair_ticket) by_age;
 } fair_share;
 
 struct fair_queue {
-    void *shares; /* A tsearch tree of all that have ever waited. */
+    id_map shares; /* By tenant, of all that have ever waited. */
     heap waiting;
     int64_t last_rank; /* Of the share that was last served. */
     uint64_t n_arrivals;
@@ -54,21 +53,10 @@ static void heap_remove(heap *h, const fair_place *p) {
     if (last != p) heap_sift(h, p->index, last);
 }
 
-static int by_tenant(const void *a, const void *b) {
-    uint64_t x = ((const fair_share *)a)->tenant, y = ((const fair_share *)b)->tenant;
-    return (x > y) - (x < y);
-}
-
-static fair_share *find_share(const fair_queue *q, uint64_t tenant) {
-    fair_share *const *found = tfind(&(fair_share){.tenant = tenant}, &q->shares, by_tenant);
-    return found ? *found : NULL;
-}
-
 static fair_share *add_share(fair_queue *q, uint64_t tenant) {
     fair_share *share = mem_zalloc(1, sizeof *share);
-    share->tenant = tenant;
     TAILQ_INIT(&share->by_age);
-    CHECK(tsearch(share, &q->shares, by_tenant));
+    id_map_add(&q->shares, tenant, share);
     return share;
 }
 
@@ -80,13 +68,13 @@ static void free_share(void *share) {
 fair_queue *fair_queue_new(void) { return mem_zalloc(1, sizeof(fair_queue)); }
 
 void fair_queue_free(fair_queue *q) {
-    tdestroy(q->shares, free_share);
+    id_map_clear(&q->shares, free_share);
     free(q->waiting.at);
     free(q);
 }
 
 void fair_queue_add(fair_queue *q, fair_ticket *t, uint64_t tenant, int64_t priority) {
-    fair_share *share = find_share(q, tenant);
+    fair_share *share = id_map_find(&q->shares, tenant);
     if (!share) share = add_share(q, tenant);
     *t = (fair_ticket){.place = {.rank = priority, .arrival = q->n_arrivals++}, .share = share};
     if (!share->by_priority.n) {
@@ -127,6 +115,6 @@ void fair_queue_charge(fair_queue *q, const fair_ticket *t, uint32_t cost) {
 }
 
 size_t fair_queue_count(const fair_queue *q, uint64_t tenant) {
-    const fair_share *share = find_share(q, tenant);
+    const fair_share *share = id_map_find(&q->shares, tenant);
     return share ? share->by_priority.n : 0;
 }

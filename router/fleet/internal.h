@@ -6,6 +6,7 @@
  *   placement.c  which worker takes a job, and when */
 #pragma once
 
+#include "common/id_map.h"
 #include "router/fleet/fleet.h"
 
 typedef struct {
@@ -20,6 +21,7 @@ struct fleet {
     uint64_t now_ns; /* Of the latest event. */
 
     TAILQ_HEAD(, fleet_worker) workers;
+    id_map workers_by_peer;
     VEC(fleet_model *) models;
     catalog *catalog;
     VEC(fleet_reset) resets;

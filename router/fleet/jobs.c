@@ -3,6 +3,7 @@
 
 #include "common/log.h"
 #include "common/util.h"
+#include "proto/checks.h"
 
 #include <string.h>
 
@@ -246,18 +247,12 @@ fleet_worker *jobs_place(fleet *f, fleet_model *m) {
 
 /* ---- Outputs ---- */
 
-static bool all_below(const uint32_t *ids, size_t n, uint32_t limit) {
-    for (size_t i = 0; i < n; i++)
-        if (ids[i] >= limit) return false;
-    return true;
-}
-
 /* They come with the first token. */
 static bool prompt_logprobs_fit(const fleet_job *job, const Pb__Output *out) {
     bool are_due = job->submit->prompt_logprobs && out->n_tokens && !job->emitted.n;
     size_t n = are_due ? job->submit->n_prompt - 1 : 0, n_top = n * job->submit->top_logprobs;
     return out->n_prompt_logprobs == n && out->n_prompt_top_tokens == n_top && out->n_prompt_top_logprobs == n_top &&
-           all_below(out->prompt_top_tokens, n_top, job->model->card->n_vocab);
+           link_ids_are_below(out->prompt_top_tokens, n_top, job->model->card->n_vocab);
 }
 
 static bool output_fits(const fleet_job *job, const Pb__Output *out) {
@@ -267,7 +262,8 @@ static bool output_fits(const fleet_job *job, const Pb__Output *out) {
     return (unsigned)out->finish <= PB__OUTPUT__FINISH__ERROR && out->cached_tokens <= submit->n_prompt &&
            out->drafted <= LINK_MAX_DRAFTS && job->emitted.n + out->n_tokens <= submit->max_tokens &&
            out->n_logprobs == n_logprobs && out->n_top_tokens == n_top && out->n_top_logprobs == n_top &&
-           all_below(out->tokens, out->n_tokens, n_vocab) && all_below(out->top_tokens, n_top, n_vocab);
+           link_ids_are_below(out->tokens, out->n_tokens, n_vocab) &&
+           link_ids_are_below(out->top_tokens, n_top, n_vocab);
 }
 
 static void note_start(fleet *f, fleet_job *job, const Pb__Output *out) {

@@ -1,26 +1,19 @@
 #include "router/fleet/served_model.h"
 
 #include "common/log.h"
+#include "proto/checks.h"
 
-#include <math.h>
 #include <string.h>
 #include <time.h>
 #include <xxhash.h>
 
 enum { MAX_EOS_TOKENS = LINK_MAX_STOP_TOKENS / 2 };
 
-static bool within(float x, float low, float high) { return x >= low && x <= high; }
-
-static bool sampling_is_sound(const Pb__Sampling *s) {
-    return within(s->temperature, 0, INFINITY) && within(s->top_p, 0, 1) && within(s->min_p, 0, 1) &&
-           s->repetition_penalty > 0 && isfinite(s->frequency_penalty) && isfinite(s->presence_penalty);
-}
-
 bool served_model_check(const Pb__Card *card, errmsg *err) {
     if (!*card->name || !*card->fingerprint) return err_set(err, "its card has no name or no fingerprint");
     if (!card->n_vocab || card->max_model_len < 2 || !card->max_num_seqs || !card->page_tokens || !card->step_tokens)
         return err_set(err, "its card lacks one of n_vocab, max_model_len, max_num_seqs, page_tokens and step_tokens");
-    if (!card->defaults || !sampling_is_sound(card->defaults))
+    if (!link_sampling_is_valid(card->defaults))
         return err_set(err, "its card's sampling defaults are missing or out of range");
     if (card->n_eos_tokens >= MAX_EOS_TOKENS) return err_set(err, "its card has %zu EOS tokens", card->n_eos_tokens);
     for (size_t i = 0; i < card->n_eos_tokens; i++)

@@ -20,7 +20,8 @@ fleet *fleet_new(const fleet_io *io, const fleet_config *config) {
     return f;
 }
 
-static void free_worker(fleet_worker *w) {
+static void free_worker(void *worker) {
+    fleet_worker *w = worker;
     served_model_release(w->model);
     key_set_clear(&w->cached);
     free(w->id);
@@ -31,10 +32,7 @@ static void free_worker(fleet_worker *w) {
 
 void fleet_free(fleet *f) {
     if (!f) return;
-    for (fleet_worker *w = TAILQ_FIRST(&f->workers), *after; w; w = after) {
-        after = TAILQ_NEXT(w, next);
-        free_worker(w);
-    }
+    id_map_clear(&f->workers_by_peer, free_worker);
     models_free(f);
     free(f->resets.at);
     free(f->slots.at);
@@ -74,6 +72,7 @@ static void lose(fleet *f, fleet_worker *w, recall_cause cause, const char *why)
     }
     retire(f, w, cause);
     TAILQ_REMOVE(&f->workers, w, next);
+    id_map_remove(&f->workers_by_peer, w->peer);
     free_worker(w);
 }
 
@@ -104,6 +103,7 @@ static void introduce(fleet *f, link_peer peer, const Pb__Status *status) {
     TAILQ_INIT(&w->jobs);
     TAILQ_INIT(&w->unproven);
     TAILQ_INSERT_TAIL(&f->workers, w, next);
+    id_map_add(&f->workers_by_peer, peer, w);
     if (status->protocol != LINK_PROTOCOL) {
         errmsg why;
         err_set(&why, "it speaks protocol %u, and this router %d", status->protocol, LINK_PROTOCOL);
@@ -230,9 +230,7 @@ static void take_message(fleet *f, fleet_worker *w, Pb__ToRouter *message) {
 
 void fleet_receive(fleet *f, link_event *event, uint64_t now_ns) {
     f->now_ns = now_ns;
-    fleet_worker *w;
-    TAILQ_FOREACH(w, &f->workers, next)
-        if (w->peer == event->peer) break;
+    fleet_worker *w = id_map_find(&f->workers_by_peer, event->peer);
     if (!w) {
         if (event->kind == LINK_MESSAGE && event->to_router->body_case == PB__TO_ROUTER__BODY_STATUS)
             introduce(f, event->peer, event->to_router->status);

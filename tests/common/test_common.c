@@ -1,5 +1,6 @@
 /* Options, buffers, files, keys and the log. */
 #include "common/file.h"
+#include "common/id_map.h"
 #include "common/log.h"
 #include "common/options.h"
 #include "common/secret.h"
@@ -246,6 +247,27 @@ TEST(text_cannot_forge_a_log_line_or_drive_the_terminal) {
     buf_free(&line);
 }
 
+TEST(an_id_map_follows_a_plain_array) {
+    enum { N_IDS = 64, SHIFT = 58 };
+    int *plain[N_IDS] = {0};
+    id_map map = {0};
+    uint64_t rng = 1;
+    for (int round = 0; round < 2000; round++) {
+        int i = (int)rng_below(&rng, N_IDS), *found = id_map_find(&map, (uint64_t)i << SHIFT);
+        assert_ptr_equal(found, plain[i]);
+        plain[i] = found ? NULL : mem_copy(&i, sizeof i);
+        if (found)
+            id_map_remove(&map, (uint64_t)i << SHIFT);
+        else
+            id_map_add(&map, (uint64_t)i << SHIFT, plain[i]);
+        free(found);
+    }
+    const int *any = id_map_any(&map);
+    assert_ptr_equal(any, plain[*any]);
+    id_map_clear(&map, free);
+    assert_null(id_map_any(&map));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(options_and_words_mix_in_any_order),
@@ -254,6 +276,7 @@ int main(void) {
         cmocka_unit_test(a_bad_option_is_named),
         cmocka_unit_test(the_help_shows_the_defaults_that_are_set),
         cmocka_unit_test(a_buffer_follows_a_plain_array),
+        cmocka_unit_test(an_id_map_follows_a_plain_array),
         SCRATCH_TEST(a_failed_read_names_the_file_and_keeps_the_buffer),
         SCRATCH_TEST(keys_come_from_flags_and_a_file_or_else_the_environment),
         SCRATCH_TEST(a_source_without_a_good_key_is_an_error_that_quotes_no_key),

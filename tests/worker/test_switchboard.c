@@ -10,7 +10,7 @@ enum { A, B, N_ROUTERS, N_OUTPUT = 12, ID = 7, DRAIN_SECONDS = 25 };
 /* What a router has been told. */
 typedef struct {
     id_vec tokens;
-    int n_finished, n_errors, n_steps;
+    int n_finished, n_errors, n_steps, n_heartbeats;
     Pb__Load load;
     Pb__Phase phase;
     Pb__Claimant claimant;
@@ -26,6 +26,7 @@ static uint64_t now_ns;
 static void hear(void *context UNUSED, link_peer to, const Pb__ToRouter *message) {
     hearing *h = &heard[to];
     if (message->body_case == PB__TO_ROUTER__BODY_STATUS) {
+        h->n_heartbeats++;
         h->phase = message->status->phase;
         h->claimant = message->status->claimant;
         h->stopping = message->status->stopping;
@@ -202,6 +203,15 @@ TEST(a_claim_has_one_holder_and_lapses_only_when_no_renewal_can_be_waiting) {
     assert_int_equal(heard[B].claimant, PB__CLAIMANT__NOBODY);
 }
 
+TEST(heartbeats_go_on_while_a_backlog_of_messages_is_read) {
+    Pb__ToWorker message = {.body_case = PB__TO_WORKER__BODY_CONTROL, .control = &(Pb__Control){.id = ID + 1}};
+    int n_before = heard[B].n_heartbeats;
+    for (int i = 0; i < 3; i++)
+        switchboard_take(board, &(link_event){.kind = LINK_MESSAGE, .peer = A, .to_worker = &message},
+                         now_ns += SWITCHBOARD_HEARTBEAT_MS * MS_NS);
+    assert_int_equal(heard[B].n_heartbeats, n_before + 3);
+}
+
 #define BOARD_TEST(name) cmocka_unit_test_setup_teardown(name, start, stop)
 
 int main(void) {
@@ -224,6 +234,7 @@ int main(void) {
         BOARD_TEST(a_drain_is_told_to_all_and_any_router_can_end_it),
         BOARD_TEST(a_stop_waits_for_its_requests_and_cannot_be_resumed),
         BOARD_TEST(a_claim_has_one_holder_and_lapses_only_when_no_renewal_can_be_waiting),
+        BOARD_TEST(heartbeats_go_on_while_a_backlog_of_messages_is_read),
     };
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     for (int i = 0; i < N_ROUTERS; i++) job_free(&jobs[i]), job_free(&alone[i]);

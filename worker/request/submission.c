@@ -1,6 +1,7 @@
 #include "worker/request/submission.h"
 
 #include "common/util.h"
+#include "proto/checks.h"
 
 #include <math.h>
 #include <string.h>
@@ -9,23 +10,11 @@ _Static_assert(LINK_MAX_TOP_LOGPROBS <= OP_MAX_LOGPROBS, "the kernels report all
 _Static_assert(LINK_PARTITION_BYTES == sizeof(((sched_request *)0)->tenant), "a partition is used as it arrives");
 _Static_assert(LINK_MAX_MARKS < SCHED_MAX_MARKS, "the scheduler adds marks of its own");
 
-static bool all_below(const uint32_t *values, size_t n, uint32_t limit) {
-    uint32_t highest = 0;
-    for (size_t i = 0; i < n; i++) highest = MAX(highest, values[i]);
-    return highest < limit;
-}
-
-static bool sampling_is_valid(const Pb__Sampling *s) {
-    return s && s->temperature >= 0 && s->top_p >= 0 && s->top_p <= 1 && s->min_p >= 0 && s->min_p <= 1 &&
-           s->repetition_penalty > 0 &&
-           isfinite(s->temperature + s->repetition_penalty + s->frequency_penalty + s->presence_penalty);
-}
-
 static bool biases_are_valid(const Pb__Submit *m, uint32_t n_vocab) {
     if (m->n_biases != m->n_bias_tokens || m->n_biases > LINK_MAX_BIASES) return false;
     for (size_t i = 0; i < m->n_biases; i++)
         if (!isfinite(m->biases[i]) || (i && m->bias_tokens[i] <= m->bias_tokens[i - 1])) return false;
-    return all_below(m->bias_tokens, m->n_bias_tokens, n_vocab);
+    return link_ids_are_below(m->bias_tokens, m->n_bias_tokens, n_vocab);
 }
 
 static bool validate(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_model_len, errmsg *err) {
@@ -34,7 +23,8 @@ static bool validate(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_model_l
         return err_set(err, "this worker's maximum context length is %u tokens", max_model_len);
     if (!m->n_prompt || m->n_tokens < m->n_prompt || m->n_tokens >= max_length)
         return err_set(err, "the prompt is empty, or no output is left to generate");
-    if (!all_below(m->tokens, m->n_tokens, n_vocab) || !all_below(m->stop_tokens, m->n_stop_tokens, n_vocab))
+    if (!link_ids_are_below(m->tokens, m->n_tokens, n_vocab) ||
+        !link_ids_are_below(m->stop_tokens, m->n_stop_tokens, n_vocab))
         return err_set(err, "a token id is outside the vocabulary");
     if (m->n_stop_tokens > LINK_MAX_STOP_TOKENS || m->n_marks > LINK_MAX_MARKS ||
         m->top_logprobs > LINK_MAX_TOP_LOGPROBS)
@@ -42,7 +32,7 @@ static bool validate(const Pb__Submit *m, uint32_t n_vocab, uint32_t max_model_l
     if (m->prompt_logprobs && !m->logprobs) return err_set(err, "prompt log-probabilities need the output's too");
     if (m->cache_partition.len && m->cache_partition.len != LINK_PARTITION_BYTES)
         return err_set(err, "the cache partition has the wrong length");
-    if (!sampling_is_valid(m->sampling) || !biases_are_valid(m, n_vocab))
+    if (!link_sampling_is_valid(m->sampling) || !biases_are_valid(m, n_vocab))
         return err_set(err, "a sampling option is out of range");
     return true;
 }

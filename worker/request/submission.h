@@ -13,7 +13,6 @@ enum { SUBMISSION_MAX_BIASES = LINK_MAX_BIASES + LINK_MAX_STOP_TOKENS + MODEL_MA
 
 typedef struct submission {
     sched_request request; /* First, so that the scheduler's pointer is also one to this. */
-    LIST_ENTRY(submission) link;
     uint64_t id;
     uint32_t n_prompt, min_length;
     bool started;

@@ -1,0 +1,7 @@
+/* Checks that both ends make of what a message holds. */
+#pragma once
+
+#include "proto/link.h"
+
+bool link_ids_are_below(const uint32_t *ids, size_t n, uint32_t limit);
+bool link_sampling_is_valid(const Pb__Sampling *s); /* False for NULL. */
