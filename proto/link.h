@@ -16,7 +16,7 @@
 #define LINK_TIMEOUT_MS 5000
 #define LINK_MIN_KEY_BYTES 16
 #define LINK_PROTOCOL 2                    /* Status.protocol */
-#define LINK_MAX_MESSAGE_BYTES (256 << 20) /* A peer that sends more is disconnected. A Card is the largest. */
+#define LINK_MAX_MESSAGE_BYTES (256 << 20) /* More is not taken. A Card is the largest. */
 
 #define LINK_CLAIM_MS 1000
 

@@ -1,5 +1,7 @@
 #include "proto/link/channel.h"
 
+#include "common/buf.h"
+
 #include <stdatomic.h>
 
 enum { PING_MS = 500 };
@@ -79,11 +81,24 @@ bool channel_receive_news(channel *c, channel_news *news) {
     return received;
 }
 
+static ProtobufCMessage *unpack_pieces(channel *c, zmq_msg_t *frame, const ProtobufCMessageDescriptor *type) {
+    buf whole = {0};
+    size_t n_bytes = 0;
+    do {
+        n_bytes += zmq_msg_size(frame);
+        if (n_bytes <= LINK_MAX_MESSAGE_BYTES) buf_add(&whole, zmq_msg_data(frame), zmq_msg_size(frame));
+    } while (zmq_msg_more(frame) && channel_receive(c, frame));
+    ProtobufCMessage *message =
+        whole.len == n_bytes ? protobuf_c_message_unpack(type, NULL, whole.len, (uint8_t *)whole.data) : NULL;
+    buf_free(&whole);
+    return message;
+}
+
 void channel_unpack(channel *c, zmq_msg_t *frame, const ProtobufCMessageDescriptor *type, link_event *event) {
-    bool is_whole = !zmq_msg_more(frame);
-    event->message = is_whole ? protobuf_c_message_unpack(type, NULL, zmq_msg_size(frame), zmq_msg_data(frame)) : NULL;
+    event->message = zmq_msg_more(frame)
+                         ? unpack_pieces(c, frame, type)
+                         : protobuf_c_message_unpack(type, NULL, zmq_msg_size(frame), zmq_msg_data(frame));
     event->kind = event->message ? LINK_MESSAGE : LINK_GARBLED;
-    while (zmq_msg_more(frame) && channel_receive(c, frame)) continue;
 }
 
 void link_message_free(ProtobufCMessage *message) { protobuf_c_message_free_unpacked(message, NULL); }

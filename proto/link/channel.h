@@ -24,5 +24,5 @@ void channel_poll_items(const channel *c, zmq_pollitem_t items[LINK_N_POLL_ITEMS
 bool channel_send(channel *c, zmq_msg_t *frame, int flags); /* Closes the frame. */
 bool channel_receive(channel *c, zmq_msg_t *frame);
 bool channel_receive_news(channel *c, channel_news *news);
-/* Makes the event's kind and message from the frame just received. Further frames are taken too, and garble it. */
+/* Makes the event's kind and message from the frame just received, joined to any further frames of its message. */
 void channel_unpack(channel *c, zmq_msg_t *frame, const ProtobufCMessageDescriptor *type, link_event *event);

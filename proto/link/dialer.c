@@ -11,6 +11,9 @@
 
 enum { FIRST_REDIAL_MS = 10, MAX_REDIAL_MS = 250, MAX_ROUTER_NAME_BYTES = 64 };
 
+/* ZeroMQ takes a peer for silent until a whole frame has come, so a large message goes in many. */
+enum { FRAME_BYTES = 64 << 10 };
+
 typedef enum { NO_SOCKET, NO_LISTENER, NO_ANSWER, NO_HANDSHAKE, N_FAILURES } failure;
 
 /* One address as the user gave it. */
@@ -235,27 +238,31 @@ static line *open_line(dialer *d, link_peer peer) {
     return NULL;
 }
 
-static bool send_frame(line *l, zmq_msg_t *frame) {
-    if (channel_send(&l->channel, frame, 0)) return true;
+static bool send_frame(line *l, zmq_msg_t *frame, int flags) {
+    if (channel_send(&l->channel, frame, flags)) return true;
     l->state = LINE_BROKEN;
     return false;
-}
-
-bool dialer_send(dialer *d, link_peer to, const ProtobufCMessage *message) {
-    line *l = open_line(d, to);
-    if (!l) return false;
-    zmq_msg_t frame;
-    size_t n_bytes = protobuf_c_message_get_packed_size(message);
-    protobuf_c_message_pack(message, backlog_init_frame(l->backlog, &frame, n_bytes));
-    return send_frame(l, &frame);
 }
 
 bool dialer_send_packed(dialer *d, link_peer to, const void *bytes, size_t n_bytes) {
     line *l = open_line(d, to);
     if (!l) return false;
-    zmq_msg_t frame;
-    memcpy(backlog_init_frame(l->backlog, &frame, n_bytes), bytes, n_bytes);
-    return send_frame(l, &frame);
+    size_t n_sent = 0;
+    do {
+        zmq_msg_t frame;
+        size_t n = MIN(n_bytes - n_sent, FRAME_BYTES);
+        memcpy(backlog_init_frame(l->backlog, &frame, n), (const char *)bytes + n_sent, n);
+        n_sent += n;
+        if (!send_frame(l, &frame, n_sent < n_bytes ? ZMQ_SNDMORE : 0)) return false;
+    } while (n_sent < n_bytes);
+    return true;
+}
+
+bool dialer_send(dialer *d, link_peer to, const ProtobufCMessage *message) {
+    uint8_t *bytes = mem_resize(NULL, protobuf_c_message_get_packed_size(message) + 1, 1);
+    bool sent = dialer_send_packed(d, to, bytes, protobuf_c_message_pack(message, bytes));
+    free(bytes);
+    return sent;
 }
 
 /* The lines take turns, so that a busy router cannot keep the others waiting. */

@@ -16,6 +16,7 @@ enum {
     FLEET_TICK_MS = 250,
     FLEET_MAX_FOLLOWERS = 7,
     FLEET_SILENT_TICKS = 12, /* A worker that says nothing for this long is lost. */
+    FLEET_CARD_TICKS = 480,  /* The same until its card has come, which is large and holds up its heartbeats. */
     FLEET_MIN_WAITING = 2,   /* Even a full worker has this many jobs in hand, to start the moment it can. */
     FLEET_PROOF_OUTPUTS = 4, /* A job that gets this many outputs with tokens from a worker is not what kills them. */
 };

@@ -31,12 +31,13 @@ fleet_order_result fleet_resume(fleet *f, const char *worker_id) {
     return send_drain(f, worker_id, &drain);
 }
 
+/* A worker whose card has yet to come is not waited for: it reads this before any Submit. */
 void fleet_reset_caches(fleet *f, void (*done)(void *context), void *context) {
     Pb__CacheReset reset = PB__CACHE_RESET__INIT;
     reset.id = ++f->n_resets;
     fleet_worker *w;
     TAILQ_FOREACH(w, &f->workers, next)
-        if (w->state != FLEET_WORKER_REFUSED && workers_send(f, w, PB__TO_WORKER__BODY_CACHE_RESET, &reset))
+        if (w->state != FLEET_WORKER_REFUSED && workers_send(f, w, PB__TO_WORKER__BODY_CACHE_RESET, &reset) && w->model)
             w->reset_asked = reset.id;
     vec_push(&f->resets, (fleet_reset){reset.id, done, context});
     f->io.wake(f->io.context);

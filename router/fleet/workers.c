@@ -127,6 +127,8 @@ void workers_follow_phase(fleet *f, fleet_worker *w) {
     models_publish(f);
 }
 
+static bool owes_card(const fleet_worker *w) { return w->state == FLEET_WORKER_LOADING && !w->model; }
+
 /* Moves a worker on if its model has been loaded. */
 static void settle(fleet *f, fleet_worker *w) {
     if (w->model->state == SERVED_MODEL_UNUSABLE) refuse(f, w, w->model->problem.text);
@@ -145,7 +147,7 @@ static served_model *find_loaded(const fleet *f, const Pb__Card *card) {
 }
 
 static void take_card(fleet *f, fleet_worker *w, Pb__ToRouter *message) {
-    if (w->state != FLEET_WORKER_LOADING || w->model) return;
+    if (!owes_card(w)) return;
     const Pb__Card *card = message->card;
     errmsg why;
     if (!served_model_check(card, &why)) {
@@ -253,7 +255,8 @@ void fleet_tick(fleet *f, uint64_t now_ns) {
         w->drain_ticks -= w->drain_ticks > 0;
         w->claim_sent = false;
         if (placement_is_trying(w)) workers_claim(f, w);
-        if (++w->silent_ticks > FLEET_SILENT_TICKS) lose(f, w, RECALL_SILENT, "its heartbeats stopped");
+        if (++w->silent_ticks > (owes_card(w) ? FLEET_CARD_TICKS : FLEET_SILENT_TICKS))
+            lose(f, w, RECALL_SILENT, "its heartbeats stopped");
     }
 }
 

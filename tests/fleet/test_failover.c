@@ -48,6 +48,19 @@ TEST(a_worker_that_returns_late_adds_nothing_and_is_used_again) {
     world_free(w);
 }
 
+TEST(a_card_may_be_slow_to_come) {
+    open_world(0, HOUR_NS);
+    replica *slow = world_add_replica(w, &small);
+    world_run(w, MS_NS / 3);
+    cut(slow, true);
+    world_run(w, 60 * SECOND_NS);
+    assert_non_null(world_listing(slow, 0));
+    cut(slow, false);
+    world_run(w, MS_NS / 3);
+    assert_int_equal(world_listing(slow, 0)->state, FLEET_WORKER_READY);
+    world_free(w);
+}
+
 TEST(failover_prefers_the_fingerprint_and_counts_a_change) {
     world_request *r = open_with_stream(2, 1000);
     replica_kind newer = small;
@@ -239,6 +252,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_stream_moves_at_once_and_before_the_queue),
         cmocka_unit_test(a_worker_that_returns_late_adds_nothing_and_is_used_again),
+        cmocka_unit_test(a_card_may_be_slow_to_come),
         cmocka_unit_test(failover_prefers_the_fingerprint_and_counts_a_change),
         cmocka_unit_test(a_lone_request_fails_at_its_third_death),
         cmocka_unit_test(only_the_requests_that_kill_fail),

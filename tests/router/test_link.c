@@ -6,6 +6,7 @@
 #include "tests/test.h"
 
 #include <netinet/in.h>
+#include <sys/un.h>
 
 #define KEY "the key of these tests"
 
@@ -173,6 +174,58 @@ TEST(a_router_that_reads_nothing_is_dropped_at_a_bound) {
     zsock_destroy(&stalled);
 }
 
+enum { SLOW_BYTES = 16 << 10, SLOW_MS = 20 };
+
+static struct sockaddr *path_of(const char *ipc, struct sockaddr_un *at) {
+    *at = (struct sockaddr_un){.sun_family = AF_UNIX};
+    snprintf(at->sun_path, sizeof at->sun_path, "%s", ipc + strlen("ipc://"));
+    return (struct sockaddr *)at;
+}
+
+/* Joins the first to dial other_address to address, at SLOW_BYTES in SLOW_MS, until either hangs up. */
+static void *relay_slowly(void *context UNUSED) {
+    struct sockaddr_un at;
+    int door = socket(AF_UNIX, SOCK_STREAM, 0), ends[2] = {socket(AF_UNIX, SOCK_STREAM, 0)};
+    CHECK(!bind(door, path_of(other_address, &at), sizeof at) && !listen(door, 1));
+    CHECK((ends[1] = accept(door, NULL, NULL)) >= 0 && !connect(ends[0], path_of(address, &at), sizeof at));
+    for (bool is_open = true; is_open; usleep(SLOW_MS * 1000)) {
+        for (int i = 0; i < 2; i++) {
+            char bytes[SLOW_BYTES];
+            ssize_t n = recv(ends[i], bytes, sizeof bytes, MSG_DONTWAIT);
+            is_open &= n > 0 ? send(ends[!i], bytes, (size_t)n, MSG_NOSIGNAL) == n : n && errno == EAGAIN;
+        }
+    }
+    close(door), close(ends[0]), close(ends[1]);
+    return NULL;
+}
+
+TEST(a_message_may_take_longer_to_cross_than_a_peer_may_be_silent) {
+    link_end *router = listen_on(address);
+    pthread_t relay;
+    assert_int_equal(pthread_create(&relay, NULL, relay_slowly, NULL), 0);
+    dialer *worker = dial(other_address, NULL);
+    peers p = greet(worker, router);
+    Pb__Card card = PB__CARD__INIT;
+    card.tokenizer.len = (size_t)(LINK_TIMEOUT_MS + 500) / SLOW_MS * SLOW_BYTES;
+    card.tokenizer.data = mem_zalloc(card.tokenizer.len, 1);
+    for (size_t i = 0; i < card.tokenizer.len; i++) card.tokenizer.data[i] = (uint8_t)(i % 251);
+    Pb__ToRouter message = PB__TO_ROUTER__INIT;
+    message.body_case = PB__TO_ROUTER__BODY_CARD;
+    message.card = &card;
+    assert_true(dialer_send(worker, p.router, &message.base) && send_number(worker, p.router, 1));
+
+    link_event event = next_at_router(router);
+    assert_int_equal(event.kind, LINK_MESSAGE);
+    assert_int_equal(event.to_router->card->tokenizer.len, card.tokenizer.len);
+    assert_memory_equal(event.to_router->card->tokenizer.data, card.tokenizer.data, card.tokenizer.len);
+    assert_int_equal(expect_number(router, 1), p.worker);
+    link_message_free(event.message);
+    free(card.tokenizer.data);
+    dialer_free(worker);
+    pthread_join(relay, NULL);
+    link_free(router);
+}
+
 /* Sends a message, and returns once the router has ended the handshake. */
 static void knock(zsock_t *socket) {
     zactor_t *monitor = zactor_new(zmonitor, socket);
@@ -289,6 +342,7 @@ int main(void) {
         LINK_TEST(a_worker_outlives_one_router_and_keeps_the_other),
         LINK_TEST(two_addresses_of_one_router_make_one_connection),
         LINK_TEST(a_router_that_reads_nothing_is_dropped_at_a_bound),
+        LINK_TEST(a_message_may_take_longer_to_cross_than_a_peer_may_be_silent),
         LINK_TEST(a_router_hears_only_holders_of_its_key),
         LINK_TEST(a_worker_joins_only_holders_of_its_key),
         LINK_TEST(an_address_is_a_private_file_or_has_a_key),
