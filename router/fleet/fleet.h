@@ -34,7 +34,7 @@ typedef struct {
 } fleet_io;
 
 typedef struct {
-    uint64_t worker_wait_ns; /* How long jobs wait while their model has no worker. */
+    uint64_t worker_wait_ns; /* How long jobs wait while their model has no worker that holds them. */
     uint64_t max_queue_ns;   /* How long a job may wait for its first start. */
     uint64_t seed;           /* Random, and different for each router. */
 } fleet_config;
@@ -64,7 +64,8 @@ typedef struct fleet_model {
     VEC(char *) fingerprints;    /* Each that its workers have had, once, so that their addresses can be compared. */
     fair_queue *queue;
     fleet_job_list returned; /* From workers that were lost or drained. They go before the queue. */
-    fleet_job_list unserved; /* Queued or returned, in the order that they became so. */
+    fleet_job_list stranded; /* Too long for every worker that is ready. They wait aside for another. */
+    fleet_job_list unserved; /* Queued, returned or stranded, in the order that they became so. */
     uint64_t had_worker_ns;
     fleet_totals totals;
 } fleet_model;
@@ -139,7 +140,14 @@ struct fleet_job {
     const fleet_job_handlers *handlers;
 
     /* The owner may read these. */
-    enum { FLEET_JOB_OUTSIDE, FLEET_JOB_QUEUED, FLEET_JOB_RETURNED, FLEET_JOB_ASSIGNED, FLEET_JOB_DOOMED } state;
+    enum {
+        FLEET_JOB_OUTSIDE,
+        FLEET_JOB_QUEUED,
+        FLEET_JOB_RETURNED,
+        FLEET_JOB_STRANDED,
+        FLEET_JOB_ASSIGNED,
+        FLEET_JOB_DOOMED
+    } state;
     fleet_worker *worker;    /* While it is assigned. */
     bool started, paused;    /* Started at that worker. */
     const char *fingerprint; /* Of its latest output, from the first on. It lasts as long as the fleet. */
@@ -156,6 +164,7 @@ struct fleet_job {
     uint32_t n_losses, blame;     /* Since it was last proven. */
     bool is_fresh;                /* It has never started. */
     uint64_t added_ns, queued_ns;
+    uint64_t stranded_until_ns; /* 0 unless it has been stranded since it last had a worker. */
     TAILQ_ENTRY(fleet_job) next, next_unproven, next_unserved, next_fresh;
 };
 

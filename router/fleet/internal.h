@@ -58,6 +58,7 @@ typedef enum {
 
 void jobs_take_step(fleet *f, fleet_worker *w, const Pb__Step *step);
 void jobs_recall(fleet *f, fleet_worker *w, recall_cause cause); /* To the front of the queue. Calls nobody back. */
+void jobs_retry_stranded(fleet_model *m);                        /* When a worker has become ready. */
 void jobs_expire(fleet *f);
 /* Submits what the workers have room for. Stops early at a worker that cannot be reached, and returns it. */
 fleet_worker *jobs_place(fleet *f, fleet_model *m);
@@ -68,12 +69,14 @@ static inline bool job_is_idle(const fleet_job *job) { return job->started && jo
 static inline uint32_t job_length(const fleet_job *job) { return (uint32_t)(job->submit->n_tokens + job->emitted.n); }
 
 typedef struct {
-    fleet_worker *worker; /* NULL if the job must wait, or is hopeless. */
+    fleet_worker *worker; /* NULL if the job must wait, or is a misfit. */
     bool waits;           /* It is a suspect, and the worker is not yet clear for it. */
-    bool hopeless;        /* Workers are ready, and none of them could ever run it. */
+    /* Workers are ready, and none of them could ever run it. */
+    enum { MISFIT_NONE, MISFIT_LENGTH, MISFIT_VOCABULARY } misfit;
     uint32_t n_pages, n_uncached;
     uint64_t cost;
 } placement;
 
 placement placement_choose(const fleet_model *m, const fleet_job *job);
-bool placement_is_trying(const fleet_worker *w); /* Whether a suspect runs there. */
+bool placement_can_continue(const fleet_model *m, const fleet_job *job); /* On some worker, with the same bytes. */
+bool placement_is_trying(const fleet_worker *w);                         /* Whether a suspect runs there. */

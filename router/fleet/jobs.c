@@ -68,8 +68,18 @@ static void detach(fleet *f, fleet_job *job) {
         TAILQ_REMOVE(&job->serves->returned, job, next);
         end_waiting(job);
         break;
+    case FLEET_JOB_STRANDED:
+        TAILQ_REMOVE(&job->serves->stranded, job, next);
+        end_waiting(job);
+        break;
     }
     job->state = FLEET_JOB_OUTSIDE;
+}
+
+static void put_first_in_line(const fleet *f, fleet_job *job) {
+    job->state = FLEET_JOB_RETURNED;
+    TAILQ_INSERT_HEAD(&job->serves->returned, job, next);
+    begin_waiting(job, f->now_ns);
 }
 
 static void withdraw(fleet *f, fleet_job *job) {
@@ -146,14 +156,31 @@ void jobs_recall(fleet *f, fleet_worker *w, recall_cause cause) {
             TAILQ_INSERT_HEAD(&f->doomed, job, next);
             continue;
         }
-        job->state = FLEET_JOB_RETURNED;
-        TAILQ_INSERT_HEAD(&m->returned, job, next);
-        begin_waiting(job, f->now_ns);
+        put_first_in_line(f, job);
         m->totals.failovers += is_loss;
     }
 }
 
+/* The worker that held it may only be restarting. */
+static void strand(fleet *f, fleet_job *job) {
+    detach(f, job);
+    if (!job->stranded_until_ns) job->stranded_until_ns = f->now_ns + f->config.worker_wait_ns;
+    job->state = FLEET_JOB_STRANDED;
+    TAILQ_INSERT_TAIL(&job->serves->stranded, job, next);
+    begin_waiting(job, f->now_ns);
+}
+
+void jobs_retry_stranded(fleet_model *m) {
+    for (fleet_job *job; (job = TAILQ_LAST(&m->stranded, fleet_job_list));) {
+        TAILQ_REMOVE(&m->stranded, job, next);
+        job->state = FLEET_JOB_RETURNED;
+        TAILQ_INSERT_HEAD(&m->returned, job, next);
+    }
+}
+
 static void expire_unserved(fleet *f, fleet_model *m) {
+    for (fleet_job *job; (job = TAILQ_FIRST(&m->stranded)) && f->now_ns > job->stranded_until_ns;)
+        fail(f, job, FLEET_UNAVAILABLE, "No worker with a long enough context is left, and none has taken its place.");
     for (fleet_job *job; (job = TAILQ_FIRST(&m->unserved));) {
         if (f->now_ns <= MAX(job->queued_ns, m->had_worker_ns) + f->config.worker_wait_ns) break;
         fail(f, job, FLEET_UNAVAILABLE, "No worker is available: the last one is gone and none has taken its place.");
@@ -198,6 +225,7 @@ static void assign(fleet *f, fleet_job *job, const placement *p) {
     job->n_uncached = p->n_uncached;
     job->ordinal = w->last_ordinal = MAX(w->last_ordinal, w->load.submitted) + 1;
     job->n_outputs = 0;
+    job->stranded_until_ns = 0;
     TAILQ_INSERT_TAIL(&w->jobs, job, next);
     TAILQ_INSERT_TAIL(&w->unproven, job, next_unproven);
     w->n_jobs++;
@@ -232,10 +260,10 @@ static fleet_job *next_in_line(const fleet_model *m) {
 fleet_worker *jobs_place(fleet *f, fleet_model *m) {
     for (fleet_job *job; (job = next_in_line(m));) {
         placement p = placement_choose(m, job);
-        if (p.hopeless) {
+        if (p.misfit == MISFIT_LENGTH) strand(f, job);
+        if (p.misfit == MISFIT_VOCABULARY)
             fail(f, job, FLEET_UNAVAILABLE, "The model was replaced by one that cannot continue this request.");
-            continue;
-        }
+        if (p.misfit) continue;
         if (p.worker && job_is_suspect(job)) workers_claim(f, p.worker);
         if (!p.worker || p.waits) break;
         leave_queue(f, job, &p);
@@ -285,6 +313,12 @@ static void note_tokens(fleet_job *job, const Pb__Output *out) {
     job->n_losses = job->blame = 0;
 }
 
+/* It has filled its worker's context, and another worker has a longer one. */
+static bool has_outgrown_worker(const fleet_job *job, const Pb__Output *out) {
+    return out->finish == PB__OUTPUT__FINISH__LENGTH && job->emitted.n < job->submit->max_tokens &&
+           job_length(job) >= job->worker->model->card->max_model_len && placement_can_continue(job->serves, job);
+}
+
 static void take_output(fleet *f, fleet_job *job, const Pb__Output *out) {
     if (out->finish == PB__OUTPUT__FINISH__ERROR) {
         detach(f, job);
@@ -298,8 +332,14 @@ static void take_output(fleet *f, fleet_job *job, const Pb__Output *out) {
     }
     if (!job->started) note_start(f, job, out);
     if (out->n_tokens) note_tokens(job, out);
+    Pb__Output shown = *out;
+    bool moves = has_outgrown_worker(job, out);
     if (out->finish != PB__OUTPUT__FINISH__NONE) detach(f, job);
-    job->handlers->output(job, out, f->now_ns);
+    if (moves) {
+        shown.finish = PB__OUTPUT__FINISH__NONE;
+        put_first_in_line(f, job);
+    }
+    job->handlers->output(job, &shown, f->now_ns);
 }
 
 void jobs_take_step(fleet *f, fleet_worker *w, const Pb__Step *step) {

@@ -15,6 +15,7 @@ static fleet_model *add_model(fleet *f, const char *name) {
     fleet_model *m = mem_zalloc(1, sizeof *m);
     *m = (fleet_model){.name = mem_strdup(name), .index = (uint32_t)f->models.n, .queue = fair_queue_new()};
     TAILQ_INIT(&m->returned);
+    TAILQ_INIT(&m->stranded);
     TAILQ_INIT(&m->unserved);
     vec_push(&f->models, m);
     return m;

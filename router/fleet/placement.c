@@ -74,18 +74,27 @@ static bool turn_has_come(const fleet_model *m) {
 }
 
 /* What is wrong with a worker for a job, in rising order. Only those with the least wrong are considered. */
-enum { QUIET = 1, SHORT_CONTEXT = 2, OTHER_BYTES = 4, UNFIT = 8 };
+enum { QUIET = 1, SHORT_CONTEXT = 2, OTHER_BYTES = 4, TOO_LONG = 8, UNFIT = 16 };
 
 static unsigned drawbacks(const fleet_worker *w, const fleet_job *job) {
     const served_model *model = w->model;
     uint32_t context = model->card->max_model_len;
-    if (w->state != FLEET_WORKER_READY || job_length(job) >= context ||
-        !served_model_interchangeable(model, job->model))
-        return UNFIT;
+    if (w->state != FLEET_WORKER_READY || !served_model_interchangeable(model, job->model)) return UNFIT;
+    if (job_length(job) >= context) return TOO_LONG;
     bool same = job->fingerprint ? job->fingerprint == w->fingerprint : job->model->wording_hash == model->wording_hash;
     uint32_t output = MIN(job->submit->max_tokens, job->emitted.n + LIKELY_MAX_OUTPUT);
     return (same ? 0 : OTHER_BYTES) | (job->submit->n_prompt + output > context ? SHORT_CONTEXT : 0) |
            (is_quiet(w) ? QUIET : 0);
+}
+
+static unsigned least_drawbacks(const fleet_model *m, const fleet_job *job) {
+    unsigned least = UNFIT;
+    for (size_t i = 0; i < m->workers.n; i++) least = MIN(least, drawbacks(m->workers.at[i], job));
+    return least;
+}
+
+bool placement_can_continue(const fleet_model *m, const fleet_job *job) {
+    return least_drawbacks(m, job) < OTHER_BYTES;
 }
 
 /* A suspect shares a worker only with jobs that have shown themselves harmless, so that a death there names it. Other
@@ -178,9 +187,8 @@ static bool is_better(const placement *a, const placement *b, const fleet_job *j
 placement placement_choose(const fleet_model *m, const fleet_job *job) {
     placement best = {0};
     if (!turn_has_come(m)) return best;
-    unsigned least = UNFIT;
-    for (size_t i = 0; i < m->workers.n; i++) least = MIN(least, drawbacks(m->workers.at[i], job));
-    if (least == UNFIT) return (placement){.hopeless = true};
+    unsigned least = least_drawbacks(m, job);
+    if (least >= TOO_LONG) return (placement){.misfit = least == TOO_LONG ? MISFIT_LENGTH : MISFIT_VOCABULARY};
 
     uint32_t n_own = job_length(job) - count_common_tokens(m, job);
     for (size_t i = 0; i < m->workers.n; i++) {

@@ -123,7 +123,10 @@ void workers_follow_phase(fleet *f, fleet_worker *w) {
     if (!w->serves || state == w->state) return;
     w->state = state;
     log_info("worker %s is %s: %s on %s", w->id, fleet_worker_state_name(state), w->model->card->name, w->device);
-    if (state != FLEET_WORKER_READY) jobs_recall(f, w, state == FLEET_WORKER_DRAINED ? RECALL_ALL : RECALL_UNSTARTED);
+    if (state == FLEET_WORKER_READY)
+        jobs_retry_stranded(w->serves);
+    else
+        jobs_recall(f, w, state == FLEET_WORKER_DRAINED ? RECALL_ALL : RECALL_UNSTARTED);
     models_publish(f);
 }
 

@@ -255,11 +255,41 @@ TEST(a_long_prompt_goes_to_a_long_context) {
     send_many(4, 0, 900, 200);
     finish_all();
     for (uint32_t i = 0; i < n_requests; i++) assert_ptr_equal(requests[i].first_replica, roomy);
-    world_request *r = send_one(prepare(0, 2000, 200));
-    world_run(w, 500 * MS_NS);
-    replica_kill(roomy);
-    assert_true(world_settle(w, SECOND_NS));
-    assert_int_equal(r->state, REQUEST_FAILED);
+    world_free(w);
+}
+
+TEST(a_long_request_waits_aside_for_the_worker_that_held_it) {
+    for (int restarts = 0; restarts < 2; restarts++) {
+        open_world(0, HOUR_NS);
+        replica_kind brief = small;
+        brief.max_model_len = 1000;
+        add_replicas(1, &brief);
+        replica *roomy = add_replicas(1, &small);
+        world_request *r = send_one(prepare(0, 2000, 200));
+        world_run(w, 500 * MS_NS);
+        w->restart_ns = restarts ? WORKER_WAIT_NS - SECOND_NS : 0;
+        replica_kill(roomy);
+        world_request *behind = send_one(prepare(0, 10, 10));
+        world_run(w, WORKER_WAIT_NS / 2);
+        assert_int_equal(behind->state, REQUEST_FINISHED);
+        assert_int_equal(r->state, REQUEST_OPEN);
+        add_replicas(1, &brief); /* Which does not prolong the wait. */
+        assert_true(world_settle(w, WORKER_WAIT_NS / 2 + 5 * SECOND_NS));
+        assert_int_equal(r->state, restarts ? REQUEST_FINISHED : REQUEST_FAILED);
+        assert_int_equal(totals().queued, 0);
+        world_free(w);
+    }
+}
+
+TEST(a_reply_that_fills_a_short_context_goes_on_in_a_longer_one) {
+    open_world(0, HOUR_NS);
+    replica_kind brief = small;
+    brief.max_model_len = 1000;
+    add_replicas(1, &brief);
+    world_request *r = send_one(prepare(0, 900, 300));
+    add_replicas(1, &small);
+    finish_all();
+    assert_ptr_equal(r->first_replica, w->replicas);
     world_free(w);
 }
 
@@ -290,6 +320,8 @@ int main(void) {
         cmocka_unit_test(models_queue_apart_and_one_without_workers_is_dropped),
         cmocka_unit_test(a_prompt_runs_under_the_template_that_worded_it),
         cmocka_unit_test(a_long_prompt_goes_to_a_long_context),
+        cmocka_unit_test(a_long_request_waits_aside_for_the_worker_that_held_it),
+        cmocka_unit_test(a_reply_that_fills_a_short_context_goes_on_in_a_longer_one),
         cmocka_unit_test(an_idle_worker_that_suits_nobody_leaves_the_queue_in_the_router),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
