@@ -138,7 +138,7 @@ static void commit_item(sched *s, sched_item *item) {
     item->n_tokens = n_taken - (item->finish == SCHED_FAILED);
     if (item->finish == SCHED_FAILED) {
         /* The cause may lie in what it took from the cache, or in what it has put there. */
-        kv_tree_forget(s->tree, prefix_of(s, r, (uint32_t)r->tokens.n - key_shift(s)));
+        if (!item->is_dead_end) kv_tree_forget(s->tree, prefix_of(s, r, (uint32_t)r->tokens.n - key_shift(s)));
         admission_stop(s, r);
         admission_move(s, r, SCHED_OUTSIDE);
         sched_remove(s, r);

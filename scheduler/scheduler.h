@@ -98,6 +98,7 @@ typedef struct {
      * were not finite. The commit cuts them where the request ends. */
     int32_t tokens[SCHED_MAX_DRAFTS + 1];
     uint32_t n_tokens;
+    bool is_dead_end;    /* SCHED_NO_TOKEN is instead because no token was allowed. */
     sched_finish finish; /* Set by the commit. A finished request has left the scheduler. */
 } sched_item;
 

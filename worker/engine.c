@@ -172,6 +172,7 @@ static void commit(engine *e, const step_answers *answers) {
             prompt_scores_add(&s->scores, item->position, results, item->n_scored, s->sample.n_logprobs);
         results += item->n_scored;
         if (!item->samples) continue;
+        item->is_dead_end = s->dead_end;
         item->n_tokens = (uint32_t)answers->outcomes[i].n_accepted + 1;
         for (uint32_t j = 0; j < item->n_tokens; j++) item->tokens[j] = s->scores.broken ? OP_NONE : results[j].token;
         results += item->n_drafts + 1;

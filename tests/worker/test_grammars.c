@@ -112,6 +112,27 @@ TEST(output_that_breaks_its_grammar_is_not_continued) {
     rig_stop(&r);
 }
 
+/* A stop token is allowed only where the output may end, so the one that spells the pattern cannot. */
+TEST(a_dead_end_fails_its_request_and_leaves_the_cache_alone) {
+    rig r;
+    start(&r, 0, NULL);
+    job speller, stuck, earlier, later;
+    ask(&speller, "7", 0);
+    rig_run(&r, &speller, 1);
+    job_init_random(&earlier, 1, 100, 1);
+    rig_run(&r, &earlier, 1);
+    ask(&stuck, "7", 0);
+    stuck.submit.stop_tokens = &speller.tokens.at[speller.submit.n_prompt];
+    assert_int_equal(stuck.tokens.at[0], earlier.tokens.at[0]);
+    rig_run(&r, &stuck, 1);
+    assert_int_equal(stuck.finish, PB__OUTPUT__FINISH__ERROR);
+    job_init_random(&later, 1, 100, 1);
+    rig_run(&r, &later, 1);
+    assert_true(later.cached_tokens > 90);
+    job_free(&speller), job_free(&stuck), job_free(&earlier), job_free(&later);
+    rig_stop(&r);
+}
+
 int main(int argc, char **argv) {
     harness_choose_device(argc, argv);
     const struct CMUnitTest tests[] = {
@@ -119,6 +140,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(forced_text_is_drafted),
         cmocka_unit_test(the_constraint_starts_inside_a_run_of_drafts),
         cmocka_unit_test(output_that_breaks_its_grammar_is_not_continued),
+        cmocka_unit_test(a_dead_end_fails_its_request_and_leaves_the_cache_alone),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
