@@ -17,6 +17,7 @@ enum {
     FLEET_MAX_FOLLOWERS = 7,
     FLEET_SILENT_TICKS = 12, /* A worker that says nothing for this long is lost. */
     FLEET_CARD_TICKS = 480,  /* The same until its card has come, which is large and holds up its heartbeats. */
+    FLEET_CARDS_AT_ONCE = 8, /* So a new router of a large fleet does not hold a tokenizer for each worker. */
     FLEET_MIN_WAITING = 2,   /* Even a full worker has this many jobs in hand, to start the moment it can. */
     FLEET_PROOF_OUTPUTS = 4, /* A job that gets this many outputs with tokens from a worker is not what kills them. */
 };
@@ -111,6 +112,8 @@ struct fleet_worker {
     bool claim_sent;            /* In this tick. */
     uint64_t last_prefill_step; /* The last after which it had a prompt to compute, for any router. */
     uint64_t reset_asked, reset_done;
+    uint64_t card_asked_ns; /* If is_asked. */
+    bool is_asked;
     uint64_t heard_ns;
     int silent_ticks;
     TAILQ_ENTRY(fleet_worker) next;

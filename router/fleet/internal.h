@@ -22,6 +22,7 @@ struct fleet {
 
     TAILQ_HEAD(, fleet_worker) workers;
     id_map workers_by_peer;
+    bool has_newcomers; /* Some worker may not have been asked for its card. */
     VEC(fleet_model *) models;
     catalog *catalog;
     VEC(fleet_reset) resets;

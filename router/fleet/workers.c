@@ -108,11 +108,36 @@ static void introduce(fleet *f, link_peer peer, const Pb__Status *status) {
         errmsg why;
         err_set(&why, "it speaks protocol %u, and this router %d", status->protocol, LINK_PROTOCOL);
         refuse(f, w, why.text);
-        return;
     }
+    f->has_newcomers = true;
+}
+
+static bool owes_card(const fleet_worker *w) { return w->state == FLEET_WORKER_LOADING && !w->model; }
+
+/* One whose heartbeats go on long after it was asked is in a long step, and need not hold up the others. */
+static bool is_sending_card(const fleet *f, const fleet_worker *w) {
+    return owes_card(w) && w->is_asked && (f->now_ns < w->card_asked_ns + SECOND_NS || w->silent_ticks > 2);
+}
+
+static void ask_for_card(fleet *f, fleet_worker *w) {
+    w->is_asked = true;
+    w->card_asked_ns = f->now_ns;
     Pb__CardRequest request = PB__CARD_REQUEST__INIT;
     if (!workers_send(f, w, PB__TO_WORKER__BODY_CARD_REQUEST, &request))
         lose(f, w, RECALL_UNREACHED, "it cannot be reached");
+}
+
+static void ask_newcomers(fleet *f) {
+    int n_sending = 0;
+    fleet_worker *w, *after;
+    TAILQ_FOREACH(w, &f->workers, next) n_sending += is_sending_card(f, w);
+    for (w = TAILQ_FIRST(&f->workers); w; w = after) {
+        after = TAILQ_NEXT(w, next);
+        if (!owes_card(w) || w->is_asked) continue;
+        if (n_sending++ >= FLEET_CARDS_AT_ONCE) return;
+        ask_for_card(f, w);
+    }
+    f->has_newcomers = false;
 }
 
 void workers_follow_phase(fleet *f, fleet_worker *w) {
@@ -129,8 +154,6 @@ void workers_follow_phase(fleet *f, fleet_worker *w) {
         jobs_recall(f, w, state == FLEET_WORKER_DRAINED ? RECALL_ALL : RECALL_UNSTARTED);
     models_publish(f);
 }
-
-static bool owes_card(const fleet_worker *w) { return w->state == FLEET_WORKER_LOADING && !w->model; }
 
 /* Moves a worker on if its model has been loaded. */
 static void settle(fleet *f, fleet_worker *w) {
@@ -265,6 +288,7 @@ void fleet_tick(fleet *f, uint64_t now_ns) {
 
 void fleet_dispatch(fleet *f, uint64_t now_ns) {
     f->now_ns = now_ns;
+    if (f->has_newcomers) ask_newcomers(f);
     for (size_t i = 0; i < f->models.n; i++)
         for (fleet_worker *w; (w = jobs_place(f, f->models.at[i]));)
             lose(f, w, RECALL_UNREACHED, "it cannot be reached");

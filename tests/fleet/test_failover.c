@@ -61,6 +61,16 @@ TEST(a_card_may_be_slow_to_come) {
     world_free(w);
 }
 
+TEST(a_new_router_takes_a_few_cards_at_a_time) {
+    open_world(0, HOUR_NS);
+    for (int i = 0; i < WORLD_MAX_REPLICAS; i++) world_add_replica(w, &small);
+    for (uint64_t n_ready = 0; n_ready < WORLD_MAX_REPLICAS; n_ready = totals().workers) {
+        world_run(w, MS_NS / 10);
+        assert_true(totals().workers <= n_ready + FLEET_CARDS_AT_ONCE && w->now_ns < 10 * MS_NS);
+    }
+    world_free(w);
+}
+
 TEST(failover_prefers_the_fingerprint_and_counts_a_change) {
     world_request *r = open_with_stream(2, 1000);
     replica_kind newer = small;
@@ -253,6 +263,7 @@ int main(void) {
         cmocka_unit_test(a_stream_moves_at_once_and_before_the_queue),
         cmocka_unit_test(a_worker_that_returns_late_adds_nothing_and_is_used_again),
         cmocka_unit_test(a_card_may_be_slow_to_come),
+        cmocka_unit_test(a_new_router_takes_a_few_cards_at_a_time),
         cmocka_unit_test(failover_prefers_the_fingerprint_and_counts_a_change),
         cmocka_unit_test(a_lone_request_fails_at_its_third_death),
         cmocka_unit_test(only_the_requests_that_kill_fail),
