@@ -125,9 +125,9 @@ static void end(engine *e, submission *s) {
     submission_free(s);
 }
 
-bool engine_submit(engine *e, const Pb__Submit *message, errmsg *err) {
+bool engine_submit(engine *e, const Pb__Submit *message, bool *overloaded, errmsg *err) {
     if (id_map_find(&e->submissions, message->id)) return err_set(err, "the request's id is in use");
-    submission *s = submission_new(message, &e->card.message, e->vocabulary, err);
+    submission *s = submission_new(message, &e->card.message, e->vocabulary, overloaded, err);
     if (!s) return false;
     id_map_add(&e->submissions, s->id, s);
     sched_add(e->sched, &s->request);

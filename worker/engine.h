@@ -17,7 +17,8 @@ const Pb__Card *engine_card(const engine *e);
 Pb__Load engine_load(const engine *e);
 const Pb__Step *engine_cache_listing(engine *e); /* To follow the card. Valid until the next call. */
 
-bool engine_submit(engine *e, const Pb__Submit *message, errmsg *err);   /* A refusal changes nothing. */
+/* A refusal changes nothing. It sets *overloaded, which may be NULL, if the cause is other requests. */
+bool engine_submit(engine *e, const Pb__Submit *message, bool *overloaded, errmsg *err);
 void engine_control(engine *e, uint64_t id, Pb__Control__Action action); /* Ignores an id that has ended. */
 void engine_cancel_all(engine *e);
 void engine_reset_cache(engine *e);

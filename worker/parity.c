@@ -163,7 +163,7 @@ static bool start_after(engine *e, const parity_reference *ref, uint32_t n_known
     submit.max_tokens = max_tokens;
     submit.sampling = &sampling;
     engine_cancel_all(e);
-    return engine_submit(e, &submit, err);
+    return engine_submit(e, &submit, NULL, err);
 }
 
 static bool compare_rows(engine *e, const parity_reference *ref, float *ours, parity_report *report, errmsg *err) {

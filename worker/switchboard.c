@@ -164,11 +164,12 @@ bool switchboard_has_stopped(const switchboard *s, uint64_t now_ns) {
 
 /* ---- From the routers ---- */
 
-static void refuse_submit(const switchboard *s, const router *r, uint64_t id, const char *why) {
+static void refuse_submit(const switchboard *s, const router *r, uint64_t id, const char *why, bool overloaded) {
     Pb__Output output = PB__OUTPUT__INIT, *outputs = &output;
     output.id = id;
     output.finish = PB__OUTPUT__FINISH__ERROR;
     output.error = (char *)why;
+    output.overloaded = overloaded;
     Pb__Step step = PB__STEP__INIT;
     step.n_outputs = 1;
     step.outputs = &outputs;
@@ -178,20 +179,21 @@ static void refuse_submit(const switchboard *s, const router *r, uint64_t id, co
 static void take_submit(switchboard *s, router *r, const Pb__Submit *message) {
     r->n_submitted++;
     if (!r->has_card) {
-        refuse_submit(s, r, message->id, "the router has not asked for this worker's card");
+        refuse_submit(s, r, message->id, "the router has not asked for this worker's card", false);
         return;
     }
     if (id_map_find(&r->tickets, message->id)) {
-        refuse_submit(s, r, message->id, "the request's id is in use");
+        refuse_submit(s, r, message->id, "the request's id is in use", false);
         return;
     }
     ticket *t = issue_ticket(s, r, message->id);
     Pb__Submit renamed = *message;
     renamed.id = engine_id(t);
     errmsg err;
-    if (engine_submit(s->engine, &renamed, &err)) return;
+    bool overloaded = false;
+    if (engine_submit(s->engine, &renamed, &overloaded, &err)) return;
     return_ticket(s, t);
-    refuse_submit(s, r, message->id, err.text);
+    refuse_submit(s, r, message->id, err.text, overloaded);
 }
 
 static void take_control(switchboard *s, const router *r, const Pb__Control *order) {

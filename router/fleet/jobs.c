@@ -322,7 +322,8 @@ static bool has_outgrown_worker(const fleet_job *job, const Pb__Output *out) {
 static void take_output(fleet *f, fleet_job *job, const Pb__Output *out) {
     if (out->finish == PB__OUTPUT__FINISH__ERROR) {
         detach(f, job);
-        fail(f, job, FLEET_BROKEN, *out->error ? out->error : "The worker failed this request.");
+        fail(f, job, out->overloaded ? FLEET_OVERLOADED : FLEET_BROKEN,
+             *out->error ? out->error : "The worker failed this request.");
         return;
     }
     if (!output_fits(job, out) || !prompt_logprobs_fit(job, out)) {

@@ -23,7 +23,7 @@ static void wander(matcher *m, uint64_t seed, bool is_compiled) {
 
 bool fuzz_one(fuzz_bytes input, errmsg *err) {
     if (!vocab.tok) vocab = vocabulary_load(FIXTURES "/tiny-hybrid/tokenizer.json", 16 * KIB);
-    matcher *raw = matcher_new(vocab.index, input.data, input.len, &vocab.stop, 1, err);
+    matcher *raw = matcher_new(vocab.index, input.data, input.len, &vocab.stop, 1, &(matcher_error){0});
     if (raw) wander(raw, input.len, false);
 
     json_t *request = json_loadb(input.data, input.len, JSON_ALLOW_NUL, NULL);

@@ -75,8 +75,8 @@ void vocabulary_free(vocabulary *v) {
 }
 
 matcher *vocabulary_matcher(const vocabulary *v, const buf *grammar) {
-    errmsg err;
-    matcher *m = matcher_new(v->index, grammar->data, grammar->len, &v->stop, 1, &err);
+    matcher_error error;
+    matcher *m = matcher_new(v->index, grammar->data, grammar->len, &v->stop, 1, &error);
     CHECK(m);
     return m;
 }

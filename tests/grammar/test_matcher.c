@@ -2,6 +2,7 @@
 #include "tests/grammar/cases.h"
 #include "tests/test.h"
 
+#include <malloc.h>
 #include <string.h>
 
 #define TOKENIZER FIXTURES "/tiny-hybrid/tokenizer.json"
@@ -76,7 +77,7 @@ TEST(masks_depend_only_on_the_tokens) {
 TEST(stop_tokens_come_only_at_an_end) {
     buf grammar = compile("{\"regex\": \"a.?\"}");
     const uint32_t stops[] = {vocab.stop, token_of("b"), UINT32_MAX};
-    matcher *m = matcher_new(vocab.index, grammar.data, grammar.len, stops, COUNT_OF(stops), &(errmsg){""});
+    matcher *m = matcher_new(vocab.index, grammar.data, grammar.len, stops, COUNT_OF(stops), &(matcher_error){0});
     assert_false(allows(m, vocab.stop));
     write_bytes(m, "a\xc3");
     assert_false(allows(m, vocab.stop));
@@ -86,7 +87,7 @@ TEST(stop_tokens_come_only_at_an_end) {
     assert_false(allows(m, token_of("a")));
     matcher_free(m);
 
-    m = matcher_new(vocab.index, grammar.data, grammar.len, NULL, 0, &(errmsg){""});
+    m = matcher_new(vocab.index, grammar.data, grammar.len, NULL, 0, &(matcher_error){0});
     write_bytes(m, "aa");
     assert_int_equal(matcher_mask(m, vocab.mask), MATCHER_NONE);
     matcher_free(m);
@@ -195,10 +196,64 @@ TEST(too_much_work_leaves_single_bytes) {
     buf_free(&request);
 }
 
+static matcher *try_start(const buf *grammar, matcher_error *error) {
+    return matcher_new(vocab.index, grammar->data, grammar->len, &vocab.stop, 1, error);
+}
+
+/* About 4 MiB once loaded, and different for each number. */
+static buf large_grammar(int number) {
+    buf request = {0};
+    buf_printf(&request, "{\"schema\": {\"properties\": {\"%0100000d\": {}}}}", number);
+    buf grammar = compile(request.data);
+    buf_free(&request);
+    return grammar;
+}
+
+static size_t heap_bytes(void) { return mallinfo2().uordblks + mallinfo2().hblkhd; }
+
+TEST(large_grammars_are_shared_or_refused_and_leave_room_for_small_ones) {
+    VEC(matcher *) held = {0};
+    matcher_error error;
+    matcher *m;
+    size_t before = heap_bytes();
+    buf grammar = large_grammar(0);
+    for (int i = 0; i < 128; i++) vec_push(&held, vocabulary_matcher(&vocab, &grammar));
+    for (; (m = try_start(&grammar, &error)); grammar = large_grammar((int)held.n)) {
+        vec_push(&held, m);
+        buf_free(&grammar);
+        assert_true(held.n < 200);
+    }
+    assert_true(error.no_room && held.n > 128 + 8);
+    assert_true(heap_bytes() <= before + MATCHER_STORE_BYTES);
+    m = start(requests[1]);
+    assert_true(allows(m, token_of("[")));
+    matcher_free(m);
+
+    while (held.n) matcher_free(held.at[--held.n]);
+    matcher_free(vocabulary_matcher(&vocab, &grammar));
+    buf_free(&grammar);
+    free(held.at);
+}
+
+TEST(endless_nesting_fails_alone_and_gives_its_memory_back) {
+    matcher *deep = start("{\"schema\": {}}"), *other = start("{\"schema\": {}}");
+    size_t before = heap_bytes(), depth = 0;
+    for (uint32_t bracket = token_of("["); matcher_advance(deep, bracket);) assert_true(++depth < 1000000);
+    assert_true(depth > 100000 && matcher_is_out_of_room(deep));
+    assert_int_equal(matcher_mask(deep, vocab.mask), MATCHER_NONE);
+    matcher_rollback(deep, 1);
+    assert_false(matcher_advance(deep, vocab.stop));
+    assert_true(heap_bytes() < before + MIB);
+    write_bytes(other, "[[]]");
+    assert_true(allows(other, vocab.stop));
+    matcher_free(deep);
+    matcher_free(other);
+}
+
 TEST(damaged_bytes_are_refused_or_harmless) {
     buf grammar = compile(requests[0]);
     uint64_t seed = 1;
-    errmsg err;
+    matcher_error err;
     for (size_t i = 0; i < grammar.len; i++) {
         assert_null(matcher_new(vocab.index, grammar.data, i, NULL, 0, &err));
         char was = grammar.data[i];
@@ -224,6 +279,8 @@ int main(void) {
         cmocka_unit_test(ambiguity_does_not_multiply),
         cmocka_unit_test(deep_and_wide_text_is_narrowed),
         cmocka_unit_test(too_much_work_leaves_single_bytes),
+        cmocka_unit_test(large_grammars_are_shared_or_refused_and_leave_room_for_small_ones),
+        cmocka_unit_test(endless_nesting_fails_alone_and_gives_its_memory_back),
         cmocka_unit_test(damaged_bytes_are_refused_or_harmless),
     };
     int n_failed = cmocka_run_group_tests(tests, NULL, NULL);

@@ -111,7 +111,7 @@ void rig_submit(rig *r, job *j) {
     errmsg err;
     j->submit.tokens = j->tokens.at;
     j->submit.n_tokens = j->tokens.n;
-    require(engine_submit(r->engine, &j->submit, &err), &err);
+    require(engine_submit(r->engine, &j->submit, NULL, &err), &err);
 }
 
 static void deliver(const Pb__Output *out) {

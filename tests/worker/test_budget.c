@@ -118,6 +118,15 @@ TEST(any_plan_that_passes_fits_and_holds_its_context) {
     assert_true(n_shortened > 10);
 }
 
+TEST(grammars_count_where_the_memory_is_the_hosts) {
+    choose(*state, "Qwen3.5-0.8B", true);
+    assert_true(plan(80 * GIB));
+    uint64_t on_card = b.overhead;
+    dev.info.unified = true;
+    assert_true(plan(80 * GIB));
+    assert_in_range(b.overhead - on_card, 200 * MIB, 256 * MIB);
+}
+
 TEST(a_refusal_names_the_remedy) {
     choose(*state, "Qwen3.8-27B", true);
     assert_false(plan(48 * GIB));
@@ -145,6 +154,7 @@ int main(void) {
         SCRATCH_TEST(a_gpu_is_filled_and_a_cpu_takes_what_its_load_needs),
         SCRATCH_TEST(a_gpu_that_shares_the_hosts_memory_leaves_the_host_room),
         SCRATCH_TEST(any_plan_that_passes_fits_and_holds_its_context),
+        SCRATCH_TEST(grammars_count_where_the_memory_is_the_hosts),
         SCRATCH_TEST(a_refusal_names_the_remedy),
     };
     int n_failed = cmocka_run_group_tests(tests, NULL, NULL);

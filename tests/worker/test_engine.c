@@ -153,7 +153,7 @@ TEST(a_submission_past_a_limit_is_refused_and_harms_nothing) {
         errmsg err;
         job_init_random(&bad, 2, 9, 4);
         const char *words = spoil(&bad, i, engine_card(r.engine), bystander.submit.id);
-        assert_int_equal(engine_submit(r.engine, &bad.submit, &err), !words);
+        assert_int_equal(engine_submit(r.engine, &bad.submit, NULL, &err), !words);
         if (!words) break;
         assert_says(&err, words);
         job_free(&bad);

@@ -106,7 +106,7 @@ TEST(output_that_breaks_its_grammar_is_not_continued) {
     vec_push(&j.tokens, end_of_turn);
     j.submit.tokens = j.tokens.at;
     j.submit.n_tokens = j.tokens.n;
-    assert_false(engine_submit(r.engine, &j.submit, &err));
+    assert_false(engine_submit(r.engine, &j.submit, NULL, &err));
     assert_says(&err, "breaks its grammar");
     job_free(&j);
     rig_stop(&r);

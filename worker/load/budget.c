@@ -2,6 +2,7 @@
 
 #include "common/log.h"
 #include "common/util.h"
+#include "worker/request/vocabulary.h"
 #include "worker/step/buffers.h"
 
 typedef struct {
@@ -119,6 +120,9 @@ bool budget_plan(budget *b, const worker_config *options, const model_config *mo
                        model->max_positions);
     const device_defaults *defaults = dev->info.host_memory ? &cpu_defaults : &gpu_defaults;
     *b = (budget){.weights = weight_bytes, .overhead = defaults->overhead, .available = available};
+    /* Only the first rank follows grammars, but all draw on the one host. */
+    if (dev->info.host_memory || dev->info.unified)
+        b->overhead += vocabulary_bytes((uint32_t)model->n_vocab) / ranks_count(dev->ranks);
     b->reserve = defaults->reserve / ranks_count(dev->ranks) + available / (dev->info.unified ? 8 : 32);
     plan_shapes(b, options, model, mtp, dev, defaults);
     if (!plan_pages(b, model, mtp, dev->ranks, err)) return false;

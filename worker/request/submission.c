@@ -71,16 +71,21 @@ static void read_sampling(submission *s, const Pb__Submit *m, const Pb__Card *ca
     for (size_t i = 0; m->min_tokens && i < card->n_eos_tokens; i++) ban_early(s, card->eos_tokens[i]);
 }
 
-static bool follow_grammar(submission *s, const Pb__Submit *m, vocabulary *words, errmsg *err) {
+static bool follow_grammar(submission *s, const Pb__Submit *m, vocabulary *words, bool *overloaded, errmsg *err) {
     matcher_index *index = vocabulary_index(words, err);
-    if (index) s->grammar = matcher_new(index, m->grammar.data, m->grammar.len, m->stop_tokens, m->n_stop_tokens, err);
-    if (!(s->drafts.grammar = s->grammar)) return false;
-    for (size_t i = m->n_prompt; i < m->n_tokens; i++)
-        if (!matcher_advance(s->grammar, m->tokens[i])) return err_set(err, "the output so far breaks its grammar");
-    return true;
+    if (!index) return false;
+    matcher_error error;
+    s->grammar = matcher_new(index, m->grammar.data, m->grammar.len, m->stop_tokens, m->n_stop_tokens, &error);
+    s->drafts.grammar = s->grammar;
+    if (s->grammar && matcher_replay(s->grammar, m->tokens + m->n_prompt, m->n_tokens - m->n_prompt, &error))
+        return true;
+    if (overloaded) *overloaded = error.no_room;
+    *err = error.message;
+    return false;
 }
 
-submission *submission_new(const Pb__Submit *m, const Pb__Card *card, vocabulary *words, errmsg *err) {
+submission *submission_new(const Pb__Submit *m, const Pb__Card *card, vocabulary *words, bool *overloaded,
+                           errmsg *err) {
     if (!validate(m, card->n_vocab, card->max_model_len, err)) return NULL;
     submission *s = mem_zalloc(1, sizeof *s);
     s->id = m->id;
@@ -97,7 +102,7 @@ submission *submission_new(const Pb__Submit *m, const Pb__Card *card, vocabulary
     for (size_t i = 0; i < m->n_stop_tokens; i++) s->stop_tokens[r->n_stop_tokens++] = m->stop_tokens[i];
     for (size_t i = 0; i < m->n_marks; i++) r->marks[r->n_marks++] = m->marks[i];
     if (m->cache_partition.len) memcpy(r->tenant, m->cache_partition.data, sizeof r->tenant);
-    if (!m->grammar.len || follow_grammar(s, m, words, err)) return s;
+    if (!m->grammar.len || follow_grammar(s, m, words, overloaded, err)) return s;
     submission_free(s);
     return NULL;
 }
@@ -124,8 +129,15 @@ void submission_count_tokens(const submission *s, uint16_t *seen) {
 }
 
 void submission_advance(const sched_item *item) {
-    matcher *grammar = submission_of(item->request)->grammar;
-    for (uint32_t i = 0; grammar && i < item->n_tokens; i++) matcher_advance(grammar, (uint32_t)item->tokens[i]);
+    submission *s = submission_of(item->request);
+    for (uint32_t i = 0; s->grammar && i < item->n_tokens; i++)
+        s->off_grammar |= !matcher_advance(s->grammar, (uint32_t)item->tokens[i]);
+}
+
+static char *why_failed(const submission *s) {
+    if (!s->dead_end) return "the model produced logits that are not finite";
+    if (matcher_is_out_of_room(s->grammar)) return "the output is nested too deeply for the memory that grammars have";
+    return "the model's tokens cannot spell what the grammar asks for";
 }
 
 void submission_report(submission *s, const sched_item *item, const op_result *results, submission_output *out) {
@@ -143,9 +155,7 @@ void submission_report(submission *s, const sched_item *item, const op_result *r
     s->started = true;
     m->drafted = item->n_drafts;
     m->finish = finishes[item->finish];
-    if (item->finish == SCHED_FAILED)
-        m->error = s->dead_end ? "the model's tokens cannot spell what the grammar asks for"
-                               : "the model produced logits that are not finite";
+    if (item->finish == SCHED_FAILED) m->error = why_failed(s);
 
     if (item->n_tokens) {
         out->scores = s->scores;

@@ -21,14 +21,16 @@ typedef struct submission {
     VEC(op_bias) biases, early_biases; /* The second, for use before min_length, also bans stop and EOS tokens. */
     matcher *grammar;                  /* At the end of the tokens; NULL without one. */
     bool dead_end;                     /* The grammar has allowed no token somewhere. */
+    bool off_grammar;                  /* It has refused a chosen token, as it can where it drops readings. */
     request_drafts drafts;
     prompt_scores scores;
 } submission;
 
 static inline submission *submission_of(sched_request *request) { return (submission *)request; }
 
-/* Refuses a message that breaks the protocol's limits or the model's. */
-submission *submission_new(const Pb__Submit *message, const Pb__Card *card, vocabulary *words, errmsg *err);
+/* Refuses a message that breaks the protocol's limits or the model's, or whose grammar finds no room. */
+submission *submission_new(const Pb__Submit *message, const Pb__Card *card, vocabulary *words, bool *overloaded,
+                           errmsg *err);
 void submission_free(submission *s);
 
 bool submission_has_penalties(const submission *s);

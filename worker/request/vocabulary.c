@@ -1,6 +1,11 @@
 #include "worker/request/vocabulary.h"
 
+#include "common/util.h"
+
 #include <pthread.h>
+
+/* The tokenizer and the index peak at 170 bytes a token for a vocabulary of 248,000. */
+enum { BYTES_PER_TOKEN = 256, CACHED_MASKS = 2048 };
 
 struct vocabulary {
     const model_texts *texts;
@@ -13,6 +18,12 @@ struct vocabulary {
     errmsg problem;
 };
 
+static size_t cache_bytes(uint32_t n_vocab) { return (size_t)CACHED_MASKS * DIV_UP(n_vocab, 8); }
+
+uint64_t vocabulary_bytes(uint32_t n_vocab) {
+    return (uint64_t)n_vocab * BYTES_PER_TOKEN + cache_bytes(n_vocab) + MATCHER_STORE_BYTES + MATCHER_CALL_BYTES;
+}
+
 static void *build(void *context) {
     vocabulary *v = context;
     const buf *json = &v->texts->tokenizer, *config = &v->texts->tokenizer_config;
@@ -21,7 +32,7 @@ static void *build(void *context) {
         return NULL;
     }
     v->tokenizer = tokenizer_new(json->data, json->len, config->len ? config->data : NULL, config->len, &v->problem);
-    if (v->tokenizer) v->index = matcher_index_new(v->tokenizer, v->n_vocab, VOCABULARY_CACHE_BYTES);
+    if (v->tokenizer) v->index = matcher_index_new(v->tokenizer, v->n_vocab, cache_bytes(v->n_vocab));
     return NULL;
 }
 

@@ -4,9 +4,10 @@
 #include "model/checkpoint/texts.h"
 #include "model/text/matcher.h"
 
-#define VOCABULARY_CACHE_BYTES (64 << 20) /* For masks. */
-
 typedef struct vocabulary vocabulary;
+
+/* The most host memory that it takes, with its cache of masks and all of its matchers. */
+uint64_t vocabulary_bytes(uint32_t n_vocab);
 
 vocabulary *vocabulary_new(const model_texts *texts, uint32_t n_vocab); /* Returns at once. texts outlives it. */
 void vocabulary_free(vocabulary *v);                                    /* After its matchers. Accepts NULL. */

@@ -60,7 +60,7 @@ static void write_scored(writer *w, const sched_item *item, int32_t first_row) {
 
 /* Returns the mask's number, or 0 if the grammar bans nothing. */
 static int32_t write_mask(writer *w, submission *s) {
-    matcher_verdict verdict = matcher_mask(s->grammar, next_mask(w));
+    matcher_verdict verdict = s->off_grammar ? MATCHER_NONE : matcher_mask(s->grammar, next_mask(w));
     if (verdict == MATCHER_ALL) return 0;
     if (verdict == MATCHER_NONE) memset(next_mask(w), 0, w->mask_words * sizeof *w->masks);
     s->dead_end |= verdict == MATCHER_NONE;

@@ -115,7 +115,12 @@ bool machine_read(machine *m, const void *bytes, size_t len, errmsg *err) {
         for (uint32_t i = 0; i < node.n_edges && !r.bad; i++) take_edge(m, &r, n_nodes);
         vec_push(&m->nodes, node);
     }
+    vec_shrink(&m->nodes), vec_shrink(&m->edges), vec_shrink(&m->sets), vec_shrink(&m->ranges);
     return (!r.bad && r.at == r.end && n_nodes >= ENTRIES) || err_set(err, "the grammar is damaged");
+}
+
+size_t machine_bytes(const machine *m) {
+    return vec_bytes(&m->nodes) + vec_bytes(&m->edges) + vec_bytes(&m->sets) + vec_bytes(&m->ranges);
 }
 
 void machine_free(machine *m) {

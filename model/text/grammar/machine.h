@@ -10,6 +10,10 @@
 
 #define UNBOUNDED UINT32_MAX
 
+/* What an array has allocated; and giving back the part that it does not use. */
+#define vec_bytes(v) ((v)->cap * sizeof *(v)->at)
+#define vec_shrink(v) ((v)->at = mem_resize((v)->at, (v)->cap = (v)->n + 1, sizeof *(v)->at))
+
 enum { MACHINE_VERSION = 1, MACHINE_MAX_COUNT = 1 << 30 };
 
 typedef struct {
@@ -64,3 +68,4 @@ void machine_write(const machine *m, buf *out);
 /* Fills a zeroed machine, which the caller frees even on failure. Checks every index. */
 bool machine_read(machine *m, const void *bytes, size_t len, errmsg *err);
 void machine_free(machine *m);
+size_t machine_bytes(const machine *m); /* Of its arrays. */

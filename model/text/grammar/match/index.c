@@ -2,9 +2,9 @@
 
 #include "common/util.h"
 #include "model/text/grammar/match/mask.h"
+#include "model/text/grammar/match/store.h"
 
 #include <string.h>
-#include <sys/random.h>
 
 /* Where each group begins. They part what patterns commonly part: each sign, hexadecimal digits, Unicode's spaces. */
 static const uint32_t group_starts[64 + 1] = {
@@ -160,21 +160,25 @@ matcher_index *matcher_index_new(const tokenizer *tok, uint32_t n_vocab, size_t 
         index->plain_up_to[i] |= index->plain_up_to[i - n_words];
     build_trie(&index->plain, plain, n_words);
     build_trie(&index->other, other, n_words);
-    CHECK(getentropy(&index->secret, sizeof index->secret) == 0);
+    index->store = store_new();
     index->scratch = parser_scratch_new();
     index->walker = mask_walker_new(index, cache_bytes);
     return index;
 }
 
+static void free_trie(token_trie *trie) {
+    free(trie->nodes.at);
+    free(trie->tokens.at);
+    free(trie->all);
+}
+
 void matcher_index_free(matcher_index *index) {
     if (!index) return;
+    store_free(index->store);
     mask_walker_free(index->walker);
     parser_scratch_free(index->scratch);
-    for (token_trie *trie = &index->plain; trie; trie = trie == &index->plain ? &index->other : NULL) {
-        free(trie->nodes.at);
-        free(trie->tokens.at);
-        free(trie->all);
-    }
+    free_trie(&index->plain);
+    free_trie(&index->other);
     free(index->kinds);
     free(index->plain_up_to);
     free(index->tags.at);

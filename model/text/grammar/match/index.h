@@ -34,6 +34,7 @@ typedef struct {
 } token_trie;
 
 typedef struct mask_walker mask_walker;
+typedef struct matcher_store matcher_store;
 
 struct matcher_index {
     const tokenizer *tok;
@@ -45,7 +46,7 @@ struct matcher_index {
     id_vec continuations; /* Tokens that begin inside a character. */
     id_vec single_bytes;
 
-    uint64_t secret; /* Seeds the hashes, so that no request can be made to collide with another's. */
+    matcher_store *store;
     parser_scratch *scratch;
     mask_walker *walker;
 };

@@ -66,7 +66,7 @@ void mask_walker_free(mask_walker *w) {
 static bool gave_up(const mask_walker *w) { return w->parser->work > MAX_WORK || w->n_rows == MAX_ROWS; }
 
 static void describe(mask_walker *w, row *r) {
-    const machine *m = &w->parser->machine;
+    const machine *m = w->parser->machine;
     edge_cursor edges = parser_edges(w->parser, r->state);
     uint64_t loop_touches = 0;
     for (const machine_edge *e; (e = next_edge(&edges)); w->parser->work += 4) {

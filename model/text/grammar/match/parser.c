@@ -6,8 +6,7 @@
 
 /* Beyond these a step follows no more paths. What is left is still valid, and can still be completed. */
 enum { MAX_VISITS = 4096, MAX_STEP_WORK = 1 << 17 };
-/* A step follows only a few once it has this many items behind it, so that deep and ambiguous text cannot fill memory.
- */
+/* A step follows only a few once it has this many items behind it, so that deep and ambiguous text stays small. */
 enum { MAX_WEIGHT = 1 << 19, FEW_VISITS = 32 };
 enum { VISIT_WORK = 8, N_SLOTS = 4 * MAX_VISITS };
 
@@ -49,7 +48,6 @@ void parser_scratch_free(parser_scratch *s) {
 }
 
 void parser_free(parser *p) {
-    machine_free(&p->machine);
     free(p->sets.at);
     free(p->items.at);
 }
@@ -86,7 +84,7 @@ static uint32_t add_set(parser *p, size_t first_item, uint32_t flags) {
 static parser_item follow(const parser *p, parser_item item, const machine_edge *e) {
     item.node = e->to;
     if (e->counts && item.count != COUNT_SETTLED) {
-        bounds settled = p->machine.nodes.at[e->to].settled;
+        bounds settled = p->machine->nodes.at[e->to].settled;
         if (++item.count >= settled.min && settled.min && settled.max == UNBOUNDED) item.count = COUNT_SETTLED;
     }
     return item;
@@ -125,13 +123,13 @@ static void add_caller(parser *p, uint32_t rule, parser_item resume) {
 /* Follows the edges that read nothing. Returns the flags that the item gives its state. */
 static uint32_t visit(parser *p, parser_item item) {
     parser_scratch *s = p->scratch;
-    const machine_node *node = &p->machine.nodes.at[item.node];
+    const machine_node *node = &p->machine->nodes.at[item.node];
     uint32_t flags = node->flags;
     bool reads = false;
     p->work += node->n_edges;
     /* Backwards, so that the first edge comes off the stack first. */
     for (uint32_t i = node->n_edges; i--;) {
-        const machine_edge *e = &p->machine.edges.at[node->first_edge + i];
+        const machine_edge *e = &p->machine->edges.at[node->first_edge + i];
         if (!edge_open(e, item.count)) continue;
         if (edge_reads(e)) {
             reads = true;
@@ -207,7 +205,7 @@ uint32_t parser_step(parser *p, uint32_t state, uint32_t c, char_range *alike) {
     *alike = (char_range){0, LAST_CHAR};
     edge_cursor edges = parser_edges(p, state);
     for (const machine_edge *e; (e = next_edge(&edges)); p->work += 2)
-        if (edge_has(&p->machine, e, c, alike)) vec_push(&s->todo, follow(p, edges.item, e));
+        if (edge_has(p->machine, e, c, alike)) vec_push(&s->todo, follow(p, edges.item, e));
     /* The items keep their order from step to step, so that a loop comes back to an equal state. */
     for (size_t i = 0; i < s->todo.n / 2; i++) {
         parser_item first = s->todo.at[i];
@@ -220,7 +218,7 @@ bool parser_reads_any(parser *p, uint32_t state, char_range chars) {
     edge_cursor edges = parser_edges(p, state);
     for (const machine_edge *e; (e = next_edge(&edges)); p->work += 2) {
         char_range alike = chars;
-        if (edge_has(&p->machine, e, chars.first, &alike) || alike.last < chars.last) return true;
+        if (edge_has(p->machine, e, chars.first, &alike) || alike.last < chars.last) return true;
     }
     return false;
 }
@@ -237,7 +235,7 @@ bool parser_only_char(const parser *p, uint32_t state, uint32_t *c) {
 }
 
 static uint32_t settled_count(const parser *p, parser_item item, uint32_t n_chars) {
-    bounds settled = p->machine.nodes.at[item.node].settled;
+    bounds settled = p->machine->nodes.at[item.node].settled;
     bool inside = item.count >= settled.min && (uint64_t)item.count + n_chars <= settled.max;
     return inside && bounds_limit(settled) ? COUNT_SETTLED : item.count;
 }
@@ -291,6 +289,7 @@ void parser_collect(parser *p, uint32_t *states, size_t n_states) {
         p->sets.at[number[id] = n_sets++] = set;
     }
     p->sets.n = n_sets, p->items.n = n_items;
+    vec_shrink(&p->sets), vec_shrink(&p->items);
     for (size_t i = 0; i < n_states; i++) states[i] = number[states[i]];
     free(number);
 }

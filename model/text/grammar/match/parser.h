@@ -31,7 +31,7 @@ parser_scratch *parser_scratch_new(void);
 void parser_scratch_free(parser_scratch *s);
 
 typedef struct {
-    machine machine;
+    const machine *machine;
     uint64_t seed; /* Names the grammar. */
     parser_scratch *scratch;
     VEC(parser_set) sets;
@@ -40,6 +40,7 @@ typedef struct {
 } parser;
 
 void parser_free(parser *p);
+static inline size_t parser_bytes(const parser *p) { return vec_bytes(&p->sets) + vec_bytes(&p->items); }
 
 uint32_t parser_enter(parser *p, uint32_t entry);
 /* The state after c. All characters of *alike, which includes c, lead to the same one. */
@@ -51,7 +52,7 @@ bool parser_only_char(const parser *p, uint32_t state, uint32_t *c);
 uint32_t parser_settle(parser *p, uint32_t state, uint32_t n_chars);
 
 void parser_truncate(parser *p, size_t n_sets);
-/* Drops the sets that these states do not need, and renumbers the states. */
+/* Frees the sets that these states do not need, and renumbers the states. */
 void parser_collect(parser *p, uint32_t *states, size_t n_states);
 
 static inline bool edge_open(const machine_edge *e, uint32_t count) {
@@ -71,7 +72,7 @@ static inline edge_cursor parser_edges(const parser *p, uint32_t state) {
 }
 
 static inline const machine_edge *next_edge(edge_cursor *c) {
-    const machine *m = &c->parser->machine;
+    const machine *m = c->parser->machine;
     for (;;) {
         while (c->next_edge < c->end_edge) {
             const machine_edge *e = &m->edges.at[c->next_edge++];
