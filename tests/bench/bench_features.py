@@ -39,6 +39,17 @@ FEATURES: dict[str, Request] = {
     "/v1/messages": (MESSAGES, PLAIN[1] | {"stream": True}),
 }
 
+# Even random weights pass through every kind of value here, and cannot finish. Unseeded, each reply meets new masks.
+RECORD = {
+    "name": {"type": "string", "maxLength": 24},
+    "age": {"type": "integer", "minimum": 0, "maximum": 130},
+    "role": {"enum": ["reader", "writer"]},
+    "code": {"type": "string", "pattern": "^[a-z]{2,8}$"},
+}
+RECORDS = {"type": "array", "minItems": 99, "items": {"type": "object", "properties": RECORD, "required": [*RECORD]}}
+FREE = changed(PLAIN, max_tokens=32, temperature=1, top_k=20, enable_thinking=False)
+CONSTRAINED = changed(FREE, response_format={"type": "json_schema", "json_schema": {"name": "r", "schema": RECORDS}})
+
 
 def seconds(server: Server, request: Request, concurrency: int) -> float:
     def send(_: int) -> None:
@@ -68,6 +79,7 @@ def main() -> None:
     parser.add_argument("--only", default="")
     args, flags = parser.parse_known_args()
     cases = [(name, PLAIN, request, (1, 8)) for name, request in FEATURES.items()]
+    cases.append(("JSON schema", FREE, CONSTRAINED, (1, 8)))
     scoring = (
         f"echo with log-probabilities, {N_SCORED} tokens",
         PREFILL,
