@@ -96,6 +96,7 @@ def test_random_patterns_match_what_re_matches(ask):
         (r"\x41\u00e9\u{1F600}\uD83D\uDE00\cJ", ["Aé😀😀\n"], []),
         (r"[\w-.]+[^]a{,}", ["a-.\na{,}"], ["a,\na{,}"]),
         (".{1,99}@.{1,99}", ["@@@", "a@" * 99 + "a"], ["a@" * 100 + "a", "a@" + "b" * 100]),
+        ("((?!ab).){1,40}", ["ba", "a" * 40], ["cab", "a" * 41]),
         (r"(?<n>a+?)(?:b)\s.", ["ab\u3000x"], ["ab \n", "ab \u2028"]),
         (
             r"id-(ab){20,4000}!",
@@ -218,6 +219,13 @@ def test_a_raw_string_never_reads_as_another_type(ask):
     judge(ask, good, [xml("f", op="op1", argument=5)], tools=tools)
 
 
+def test_json_in_a_parameter_cannot_close_it(ask):
+    tools = [{"name": "f", "strict": True, "parameters": closed(a={"type": ["array", "object"]})}]
+    good, bad = ['["</parameter"]', '{"</function>": 1}'], ['["</parameter></function>"]', '{"</parameter>": 1}']
+    answer = '["</parameter>"]'
+    judge(ask, [answer, *(xml("f", a=a) for a in good)], [xml("f", a=a) for a in bad], tools=tools, schema={})
+
+
 @pytest.mark.parametrize("form", ["xml", "json"])
 def test_masks_of_calls_match_advancing(ask, form):
     short = closed(text=TEXT | {"maxLength": 40}, line={"type": ["integer", "null"]}, home=Address.model_json_schema())
@@ -236,6 +244,7 @@ def nested(depth):
         (closed(**{"a/b": {"items": {"contains": {}}}}), "#/properties/a~1b/items: 'contains' cannot be enforced"),
         ({"$defs": {"x": {"uniqueItems": True}}, "$ref": "#/$defs/x"}, "#/$defs/x: 'uniqueItems' can be enforced only"),
         ({"anyOf": [TEXT, {"pattern": r"(a)\1"}]}, r"#/anyOf/1: 'pattern' has the escape \1"),
+        ({"pattern": "[[:space:]]"}, "#: 'pattern' has a POSIX class"),
         ({"pattern": "(a"}, "#: 'pattern' has a '(' that is not closed"),
         ({"pattern": "(a|b)*a(a|b){40}$"}, "#: 'pattern' "),
         ({"pattern": "((a{999}){999}){999}b"}, "#: 'pattern' has repeats that are too long"),

@@ -33,7 +33,7 @@ static uint32_t loose_xml_arguments(assembly *a) {
     uint32_t rule;
     if (!claim_rule(a, key, sizeof key, &rule)) return rule;
     uint32_t name = then_xml_name(a, rule, (language){dfa_at_least(&a->effort, 0), ANY_COUNT});
-    add_skip(a, then_xml_text(a, name, (language){dfa_at_least(&a->effort, 0), ANY_COUNT}), rule);
+    add_skip(a, then_any_xml_text(a, name), rule);
     add_return(a, then_text(a, rule, XML_FUNCTION_END));
     return rule;
 }

@@ -141,10 +141,17 @@ static bool is_anchored(const regex_syntax *r, const regex_term *root) {
     return r->terms.at[first].kind == TERM_START && r->terms.at[root->last_child].kind == TERM_END;
 }
 
+static bool has_look_ahead(const regex_syntax *r, const regex_term *term) {
+    for (uint32_t id = term->last_child; id; id = r->terms.at[id].before)
+        if (has_look_ahead(r, &r->terms.at[id])) return true;
+    return term->kind == TERM_AHEAD || term->kind == TERM_NOT_AHEAD;
+}
+
+/* Unbounds the deciding repeat, and returns the lengths that it stood for. A look-ahead can only be written out. */
 static bounds lift_length(regex_syntax *r, regex_term *root, regex_mode mode) {
     enum { WORTH_COUNTING = 16 };
     regex_term *repeat = mode == REGEX_WHOLE || is_anchored(r, root) ? deciding_repeat(r, root) : NULL;
-    if (!repeat || root->width.min == MACHINE_MAX_COUNT) return ANY_COUNT;
+    if (!repeat || root->width.min == MACHINE_MAX_COUNT || has_look_ahead(r, repeat)) return ANY_COUNT;
     if ((repeat->times.max == UNBOUNDED ? repeat->times.min : repeat->times.max) < WORTH_COUNTING) return ANY_COUNT;
     repeat->times = ANY_COUNT;
     return root->width;

@@ -128,6 +128,14 @@ static uint32_t read_one(regex_syntax *r, charset *set, bool bracketed) {
     return c;
 }
 
+/* ECMA-262 reads "[[:space:]]" as a class and a bracket, which nobody means. */
+static bool at_posix_class(regex_syntax ahead) {
+    if (!regex_take(&ahead, "[:")) return false;
+    const char *name = ahead.at;
+    while (ahead.at < ahead.end && islower((uint8_t)*ahead.at)) ahead.at++;
+    return ahead.at > name && regex_take(&ahead, ":]");
+}
+
 static void read_bracketed(regex_syntax *r, charset *set) {
     bool inverted = regex_take(r, "^");
     while (effort_spend(r->effort, 16) && !regex_take(r, "]")) {
@@ -135,8 +143,7 @@ static void read_bracketed(regex_syntax *r, charset *set) {
             effort_fail(r->effort, "has a '[' that is not closed");
             return;
         }
-        if (regex_take(r, "[:alpha:]") || regex_take(r, "[:alnum:]") || regex_take(r, "[:digit:]"))
-            effort_fail(r->effort, "has a POSIX class, which ECMA-262 lacks");
+        if (at_posix_class(*r)) effort_fail(r->effort, "has a POSIX class, which ECMA-262 lacks");
         uint32_t first = r->effort->failed ? SEVERAL : read_one(r, set, true), last = first;
         bool is_range = r->end - r->at >= 2 && r->at[0] == '-' && r->at[1] != ']';
         if (is_range && first != SEVERAL && regex_take(r, "-") && (last = read_one(r, set, true)) == SEVERAL) {

@@ -29,6 +29,7 @@ typedef struct {
     assembly *assembly;
     effort *effort;
     const json_t *root;
+    bool in_xml; /* Then no string, however deep in a value, may hold the tag that ends a parameter. */
     intern_table rules;
     VEC(rule_job) jobs;
     json_t *parameter_types; /* Where the arguments are a union: each name's types, across all of its branches. */

@@ -90,6 +90,8 @@ static const json_t *take(effort *e, const json_t *facet, const char *name) {
     return value;
 }
 
+static dfa minus_parameter_end(effort *e, dfa texts) { return dfa_minus(e, texts, regex_search(e, "</parameter>")); }
+
 language string_language(document *d, const shape *s, const json_t *values) {
     effort *e = d->effort;
     language l = {values ? dfa_of_strings(e, values) : dfa_at_least(e, 0), shape_bounds(s, "minLength", "maxLength")};
@@ -102,6 +104,7 @@ language string_language(document *d, const shape *s, const json_t *values) {
             l.dfa = dfa_minus(e, l.dfa, regex_dfa(e, json_string_value(v), json_string_length(v), REGEX_SEARCH));
         if ((v = keyword(facet, OWN_NOT_ENUM))) l.dfa = dfa_minus(e, l.dfa, dfa_of_strings(e, v));
     }
+    if (d->in_xml) l.dfa = minus_parameter_end(e, l.dfa);
     return l;
 }
 
@@ -115,7 +118,7 @@ static void add_to_key(const json_t *value, buf *key) {
 static bool claim_scalar(document *d, const shape *s, const json_t *values, const char *const *names, uint32_t kind,
                          uint32_t *rule) {
     buf key = {0};
-    buf_printf(&key, "%s %u;", names[0], kind);
+    buf_printf(&key, "%s %d %u;", names[0], d->in_xml, kind);
     if (values) add_to_key(values, &key);
     for (size_t i = 0; i < s->facets.n; i++) {
         size_t before = key.len;
@@ -161,9 +164,12 @@ bool is_xml_name(const char *name) {
     return len && len <= XML_MAX_NAME_BYTES && strcspn(name, "<>\n") == len;
 }
 
-uint32_t then_xml_text(assembly *a, uint32_t from, language l) {
-    l.dfa = dfa_minus(&a->effort, l.dfa, regex_search(&a->effort, "</parameter>"));
+static uint32_t then_xml_text(assembly *a, uint32_t from, language l) {
     return then_text(a, then_raw(a, from, l), XML_PARAMETER_END);
+}
+
+uint32_t then_any_xml_text(assembly *a, uint32_t from) {
+    return then_xml_text(a, from, (language){minus_parameter_end(&a->effort, dfa_at_least(&a->effort, 0)), ANY_COUNT});
 }
 
 uint32_t string_rule(document *d, const shape *s, const json_t *values, bool raw, uint32_t other_types) {

@@ -20,9 +20,9 @@ enum { XML_MAX_NAME_BYTES = 256 };
 /* Returns the schema's rule. If the assembly's effort fails meanwhile, message says where and why. */
 uint32_t schema_compile(assembly *a, const json_t *root, value_style style, errmsg *message);
 
-/* The two halves of a parameter, with their tags, for those texts of the language that can stand there. */
+/* The two halves of a parameter, with their tags, for those texts that can stand there. */
 uint32_t then_xml_name(assembly *a, uint32_t from, language l);
-uint32_t then_xml_text(assembly *a, uint32_t from, language l); /* Uses the counter if the length is bounded. */
-bool is_xml_name(const char *name);                             /* Whether a parser can read it out of a tag. */
+uint32_t then_any_xml_text(assembly *a, uint32_t from);
+bool is_xml_name(const char *name); /* Whether a parser can read it out of a tag. */
 
 bool is_string_list(const json_t *value);

@@ -14,7 +14,7 @@ static uint32_t queue_rule(document *d, schema_list schemas, value_style style, 
     }
     schemas.n = n;
     buf key = {0};
-    buf_printf(&key, "value %d %u;", style, rival_types);
+    buf_printf(&key, "value %d %d %u;", d->in_xml, style, rival_types);
     if (n) buf_add(&key, schemas.at, n * sizeof *schemas.at);
     /* Addresses mean something only within the document; the rule for any value serves the whole request. */
     uint32_t *known = intern_value(n ? &d->rules : &d->assembly->rules, key.data, key.len);
@@ -139,7 +139,7 @@ static void define_rule(document *d, rule_job job) {
 
 uint32_t schema_compile(assembly *a, const json_t *root, value_style style, errmsg *message) {
     if (a->effort.failed) return 0;
-    document d = {.assembly = a, .effort = &a->effort, .root = root};
+    document d = {.assembly = a, .effort = &a->effort, .root = root, .in_xml = style == STYLE_XML_ARGUMENTS};
     schema_list schemas = {0};
     vec_push(&schemas, root);
     uint32_t rule = queue_rule(&d, schemas, style, 0);
