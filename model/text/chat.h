@@ -14,6 +14,8 @@ typedef struct tokenizer tokenizer;
 typedef struct chat chat;
 
 enum { CHAT_MAX_MARKS = 4, CHAT_MAX_MESSAGES = 100000 };
+/* Opening brackets and commas in all the arguments that are given as text. It bounds the trees that they become. */
+enum { CHAT_MAX_ARGUMENT_PARTS = 1 << 19 };
 
 typedef enum {
     CHAT_REASONING_OFF,      /* The output is all answer: the prompt closed a think block, or the model has none. */

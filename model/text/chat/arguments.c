@@ -8,6 +8,19 @@ static json_t *parse_object(const char *text, size_t len) {
     return NULL;
 }
 
+size_t chat_count_argument_parts(const char *text, size_t len) {
+    size_t n = 0;
+    bool in_string = false;
+    for (size_t i = 0; i < len; i++) {
+        in_string ^= text[i] == '"';
+        if (in_string)
+            i += text[i] == '\\';
+        else
+            n += text[i] == '{' || text[i] == '[' || text[i] == ',';
+    }
+    return n;
+}
+
 typedef struct {
     size_t member; /* Where the last member or item begins. */
     size_t escape; /* The last escape within it, or the same. */

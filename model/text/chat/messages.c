@@ -92,6 +92,10 @@ static bool add_tool_call(chat_request *q, json_t *call, json_t *calls) {
     if (!json_is_string(chat_member(function, "name"))) return chat_refuse(q, "function.name", "must be a string");
     if (arguments && !json_is_object(arguments) && !json_is_string(arguments))
         return chat_refuse(q, "function.arguments", "must be a string of JSON or an object");
+    q->n_argument_parts += chat_count_argument_parts(json_string_value(arguments), json_string_length(arguments));
+    if (q->n_argument_parts > CHAT_MAX_ARGUMENT_PARTS)
+        return chat_refuse(q, "function.arguments", "the calls so far have more than %d arrays, objects and commas",
+                           CHAT_MAX_ARGUMENT_PARTS);
     json_array_append_new(calls, call = json_copy(call));
     if (json_is_object(arguments)) return true;
     json_object_set_new(call, "function", function = json_copy(function));

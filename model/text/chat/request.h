@@ -17,6 +17,7 @@ typedef struct {
     const json_t *undescribed_tools; /* Those that the template ignores, until the system message has them. */
     bool adds_generation_prompt, continues_final_message;
     size_t n_replies; /* Assistant messages after the last user message. */
+    size_t n_argument_parts;
 } chat_request;
 
 /* Each returns false, after filling the error. chat_refuse_in puts `parent[index]` in front of the error's field. */
@@ -30,6 +31,8 @@ void chat_add_markup(chat_request *q, const json_t *string, size_t start, size_t
 bool chat_read_options(chat_request *q, const json_t *request);   /* Everything but the messages. */
 bool chat_read_messages(chat_request *q, const json_t *messages); /* After the options. */
 bool chat_make_prompt(chat_request *q, const tokenizer *tok, chat_prompt *prompt);
+
+size_t chat_count_argument_parts(const char *text, size_t len);
 
 /* Puts an empty user message at the start of the conversation, after any system message. */
 void chat_insert_empty_query(chat_request *q);
