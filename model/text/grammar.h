@@ -12,7 +12,7 @@
  * - A text answer may be followed by calls, and holds no "<tool_call>" if there are tools. Any other answer stands
  *   alone and does not begin with a tag, but may hold one, as inside a JSON string: there it is only text.
  * - An XML VALUE ends at the first "</parameter>", and may hold any other tag. In a strict call a string is raw, and
- *   never reads as another type that its schema allows. Other values are JSON, or True, False or None. */
+ *   never reads as another of its parameter_types. Other values are JSON, or True, False or None. */
 #pragma once
 
 #include "model/text/chat.h"
@@ -34,7 +34,12 @@ typedef struct {
     const char *name;
     const json_t *parameters; /* A schema, or NULL for no arguments. Read only if strict. */
     bool strict;              /* Otherwise any well-formed arguments pass. */
+    /* NULL, or an object that receives the types by which to read a strict XML call: for each parameter an integer,
+     * with a bit for each json_type. */
+    json_t *parameter_types;
 } grammar_tool;
+
+#define GRAMMAR_OTHER_PARAMETERS "" /* Among those, stands for all that the schema does not name. */
 
 /* Zeroed, it allows any text. */
 typedef struct {
@@ -59,5 +64,5 @@ typedef struct {
 
 enum { GRAMMAR_MAX_BYTES = 1 << 20 };
 
-/* Appends at most GRAMMAR_MAX_BYTES to out, or fills error and appends nothing. Keeps and changes nothing of spec. */
+/* Appends at most GRAMMAR_MAX_BYTES to out, or fills error and appends nothing. Keeps nothing of spec. */
 bool grammar_compile(const grammar_spec *spec, buf *out, grammar_error *error);

@@ -105,14 +105,14 @@ static bool is_unusable(const json_t *name) {
 static bool read_tool(reading *r, const json_t *tool, uint32_t position, const json_t *chosen) {
     const json_t *function = json_in_get(tool, "function") ? json_in_get(tool, "function") : tool;
     const json_t *name = json_in_get(function, "name");
-    grammar_tool read = {json_string_value(name), json_in_get(function, "parameters"), false};
+    grammar_tool read = {.name = json_string_value(name), .parameters = json_in_get(function, "parameters")};
     if (!name) return true;
     if (is_unusable(name))
         return api_error_field(r->e, "", "needs a name of 1 to %d bytes, without < > \" \\ or control characters",
                                MARKUP_MAX_NAME_BYTES);
     if (!json_in_bool(function, "strict", &read.strict, r->e)) return false;
     if (tool_set_find(r->g->tools, read.name, strlen(read.name))) return true;
-    tool_set_add(r->g->tools, name, read.parameters);
+    read.parameter_types = tool_set_add(r->g->tools, name, read.parameters);
     if (chosen && !json_equal(name, chosen)) return true;
     vec_push(&r->tools, read);
     vec_push(&r->positions, position);
@@ -168,8 +168,7 @@ static bool compile(reading *r) {
     return api_error_within(r->e, "tools", r->positions.at[problem.tool]);
 }
 
-/* A grammar ends only in a stop token. So where EOS is to be ignored, it is put off for as long as the grammar allows.
- */
+/* A grammar ends only in a stop token, so an EOS that is to be ignored is put off for as long as it allows. */
 static void put_off_eos(generation *g) {
     for (size_t i = 0; i < g->model->eos_tokens.n; i++) vec_push(&g->stop_tokens, g->model->eos_tokens.at[i]);
     for (generation_prompt *p = g->prompts; p < g->prompts + g->n_prompts; p++) {

@@ -2,13 +2,12 @@
 
 #include "common/buf.h"
 #include "common/util.h"
+#include "model/text/grammar.h"
 
 #include <string.h>
 
 #define ANY_TYPE 0xffu
 #define BOOLEANS (JSON_TYPES_OF(JSON_TRUE) | JSON_TYPES_OF(JSON_FALSE))
-/* Stands for additionalProperties among a tool's parameters. No parameter of a call has an empty name. */
-#define OTHER_KEYS ""
 
 enum { BYTES_PER_ENTRY = 128 };
 
@@ -115,7 +114,10 @@ static void add_parameter(const walk *w, json_t *tool, const char *key, const js
     const json_t *known = json_object_get(tool, key);
     w->tools->n_visits += strlen(key) / 16;
     if (!known) w->tools->n_bytes += BYTES_PER_ENTRY + strlen(key);
-    json_object_set_new_nocheck(tool, key, json_integer(json_integer_value(known) | allowed_types(w, schema, 0)));
+    /* A schema that names no type, as one that only adds a length, says nothing against one that does. */
+    json_types types = allowed_types(w, schema, 0), earlier = (json_types)json_integer_value(known);
+    if (known && types == ANY_TYPE) return;
+    json_object_set_new_nocheck(tool, key, json_integer(earlier == ANY_TYPE ? types : earlier | types));
 }
 
 /* The parameters may themselves stand behind a reference, or in the branches of a union. */
@@ -128,7 +130,7 @@ static void add_parameters(const walk *w, json_t *tool, const json_t *schema, in
         w->tools->n_visits++;
         if (*key) add_parameter(w, tool, key, property);
     }
-    add_parameter(w, tool, OTHER_KEYS, json_object_get(schema, "additionalProperties"));
+    add_parameter(w, tool, GRAMMAR_OTHER_PARAMETERS, json_object_get(schema, "additionalProperties"));
     add_parameters(w, tool, referent(w, schema), depth + 1);
     for (size_t i = 0; i < COUNT_OF(combinators); i++) {
         const json_t *branches = json_object_get(schema, combinators[i]);
@@ -137,11 +139,12 @@ static void add_parameters(const walk *w, json_t *tool, const json_t *schema, in
     }
 }
 
-void tool_set_add(tool_set *tools, const json_t *name, const json_t *parameters) {
+json_t *tool_set_add(tool_set *tools, const json_t *name, const json_t *parameters) {
     json_t *tool = json_object();
     add_parameters(&(walk){tools, parameters}, tool, parameters, 0);
     json_object_setn_new_nocheck(tools->by_name, json_string_value(name), json_string_length(name), tool);
     tools->n_bytes += (size_t)2 * BYTES_PER_ENTRY + json_string_length(name);
+    return tool;
 }
 
 const json_t *tool_set_find(const tool_set *tools, const char *name, size_t len) {
@@ -150,6 +153,6 @@ const json_t *tool_set_find(const tool_set *tools, const char *name, size_t len)
 
 json_types tool_parameter_types(const json_t *tool, const char *key, size_t len) {
     const json_t *types = json_object_getn(tool, key, len);
-    if (!types) types = json_object_get(tool, OTHER_KEYS);
+    if (!types) types = json_object_get(tool, GRAMMAR_OTHER_PARAMETERS);
     return types ? (json_types)json_integer_value(types) : ANY_TYPE;
 }

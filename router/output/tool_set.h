@@ -16,7 +16,9 @@ enum { TOOL_SET_MAX_VISITS = 1 << 20, TOOL_SET_MAX_DEPTH = 32 };
 tool_set *tool_set_new(void);
 void tool_set_free(tool_set *tools); /* Accepts NULL. */
 size_t tool_set_bytes(const tool_set *tools);
-void tool_set_add(tool_set *tools, const json_t *name, const json_t *parameters); /* parameters may be anything. */
+/* parameters may be anything. Returns the tool, which stays the set's. It serves as a grammar_tool's parameter_types,
+ * so that a strict call is read by the very types that its grammar assumes. */
+json_t *tool_set_add(tool_set *tools, const json_t *name, const json_t *parameters);
 
 const json_t *tool_set_find(const tool_set *tools, const char *name, size_t len); /* NULL if it is not declared. */
 json_types tool_parameter_types(const json_t *tool, const char *key, size_t len); /* tool may be NULL. */

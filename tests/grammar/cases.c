@@ -36,7 +36,7 @@ bool case_compile(const json_t *request, buf *out, grammar_error *error) {
         const json_t *tool = json_array_get(listed, i);
         const char *name = json_string_value(json_object_get(tool, "name"));
         tools[i] = (grammar_tool){name ? name : "", json_object_get(tool, "parameters"),
-                                  json_is_true(json_object_get(tool, "strict"))};
+                                  .strict = json_is_true(json_object_get(tool, "strict"))};
     }
     bool ok = grammar_compile(&spec, out, error);
     free(tools);

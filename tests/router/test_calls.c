@@ -123,6 +123,7 @@ TEST(values_are_typed_by_the_schema) {
                                            {"other", "1", "\"1\""},
                                            {"loop", "a", "\"a\""}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) expect_typed(cases[i][0], cases[i][1], cases[i][2]);
+    expect_xml(CALL("f", ARG("a\tb", "1")), "[C]f {\"a\\tb\": \"1\"}[calls]");
     expect_xml(CALL("unknown", ARG("a", "[1]") ARG("b", "x")), "[C]unknown {\"a\": [1], \"b\": \"x\"}[calls]");
 }
 

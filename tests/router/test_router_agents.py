@@ -106,6 +106,26 @@ def test_streamed_and_whole_replies_are_equal(rig, kind):
             assert agent.ask(True, keep=False, seed=rig.script(output, per_step=per_step)) == whole
 
 
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+
+
+@pytest.mark.parametrize(
+    ("strict", "schema", "want"),
+    [
+        (True, {"properties": {"a": {"$ref": "#/$defs/a%20b"}}, "$defs": {"a b": STRING}}, "12"),
+        (True, {"properties": {"a": {"$ref": "#word"}}, "$defs": {"b": {"$anchor": "word", **STRING}}}, "12"),
+        (True, {"properties": {"a": {"type": ["string", "number"], "not": {"type": "number"}}}}, "12"),
+        (True, {"patternProperties": {"^a": STRING}}, "12"),
+        (True, {"patternProperties": {"^a": INTEGER}, "additionalProperties": STRING}, 12),
+        (False, {"properties": {"a": STRING}, "allOf": [{"properties": {"a": {"minLength": 1}}}]}, "12"),
+    ],
+)
+def test_a_value_gets_the_type_that_its_schema_means(rig, strict, schema, want):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}]
+    [choice] = rig.post(CHAT, **BODIES[CHAT] | {"tools": tools}, seed=rig.script(xml_call("f", a="12")))["choices"]
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {"a": want}
+
+
 def test_a_template_without_tools_gets_them_in_its_text():
     call = '<tool_call>\n{"name": "edit", "arguments": {"path": "a", "lines": [0.1]}}\n</tool_call>'
     with Rig() as rig:
@@ -144,6 +164,16 @@ def test_a_long_argument_streams_and_a_cut_call_ends_with_length(rig):
     assert [(item["status"], item["arguments"]) for item in response["output"]] == [("incomplete", arguments)]
     message = rig.post(MESSAGES, **BODIES[MESSAGES], seed=seed, max_tokens=200)
     assert (message["stop_reason"], message["content"][0]["input"]) == ("max_tokens", json.loads(arguments + '"}'))
+
+
+def test_arguments_in_the_history_cannot_swell_without_bound(rig):
+    """Inside a string they pass the limits on the body's JSON, and each {} takes a hundred times its size."""
+    call = {"function": {"name": "edit", "arguments": json.dumps({"lines": [{}] * 100_000})}}
+    response = rig.http.post(CHAT, json={"messages": [*HELLO, {"role": "assistant", "tool_calls": [call] * 3}]})
+    assert (response.status_code, response.json()["error"]["param"]) == (
+        400,
+        "messages[1].tool_calls[2].function.arguments",
+    )
 
 
 def test_one_call_at_most_and_none(rig):

@@ -43,7 +43,7 @@ static uint32_t any_object(output *o) {
     assembly *a = &o->assembly;
     uint32_t rule;
     if (claim_rule(a, key, sizeof key, &rule))
-        add_return(a, then_call(a, rule, schema_compile(a, json_true(), STYLE_JSON_OBJECT, &o->error->message)));
+        add_return(a, then_call(a, rule, schema_compile(a, json_true(), STYLE_JSON_OBJECT, NULL, &o->error->message)));
     return rule;
 }
 
@@ -51,8 +51,9 @@ static uint32_t arguments_rule(output *o, const grammar_tool *tool) {
     bool xml = o->spec->call_form == GRAMMAR_CALLS_XML;
     if (!tool->strict) return xml ? loose_xml_arguments(&o->assembly) : any_object(o);
     json_t *none = json_pack("{s{}}", "properties");
-    uint32_t rule = schema_compile(&o->assembly, tool->parameters ? tool->parameters : none,
-                                   xml ? STYLE_XML_ARGUMENTS : STYLE_JSON_OBJECT, &o->error->message);
+    uint32_t rule =
+        schema_compile(&o->assembly, tool->parameters ? tool->parameters : none,
+                       xml ? STYLE_XML_ARGUMENTS : STYLE_JSON_OBJECT, tool->parameter_types, &o->error->message);
     json_decref(none);
     return rule;
 }
@@ -131,7 +132,8 @@ static uint32_t add_answer(output *o) {
     if (o->spec->answer == GRAMMAR_JSON_OBJECT)
         add_return(a, then_call(a, start, any_object(o)));
     else if (o->spec->answer == GRAMMAR_JSON_SCHEMA)
-        add_return(a, then_call(a, start, schema_compile(a, o->spec->constraint, STYLE_JSON, &o->error->message)));
+        add_return(a,
+                   then_call(a, start, schema_compile(a, o->spec->constraint, STYLE_JSON, NULL, &o->error->message)));
     else
         add_plain_answer(o, start);
     return start;

@@ -28,7 +28,7 @@ bool declares_members(const shape *s) {
     return false;
 }
 
-static bool wants_other_members(const shape *s) {
+bool wants_other_members(const shape *s) {
     for (size_t i = 0; i < s->facets.n; i++) {
         const json_t *others = keyword(s->facets.at[i], "additionalProperties");
         if (others && !json_is_false(others)) return true;

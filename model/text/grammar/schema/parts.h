@@ -32,7 +32,7 @@ typedef struct {
     bool in_xml; /* Then no string, however deep in a value, may hold the tag that ends a parameter. */
     intern_table rules;
     VEC(rule_job) jobs;
-    json_t *parameter_types; /* Where the arguments are a union: each name's types, across all of its branches. */
+    json_t *parameter_types; /* Of XML arguments: each name's types, across all branches of a union. */
 
     json_t *made;         /* Schemas that the compiler wrote. */
     intern_table derived; /* From a part of a schema and a purpose to one of those, plus one. */
@@ -124,4 +124,5 @@ uint32_t then_array(document *d, uint32_t from, const shape *s);
 uint32_t then_object(document *d, uint32_t from, const shape *s, bool xml);
 json_t *object_members(document *d, const shape *s); /* A new object: each name, and whether it is required. */
 bool declares_members(const shape *s);
+bool wants_other_members(const shape *s);
 schema_list member_schemas(document *d, const shape *s, const char *name);

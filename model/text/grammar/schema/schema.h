@@ -17,8 +17,9 @@ enum { XML_MAX_NAME_BYTES = 256 };
 #define XML_PARAMETER_END "\n</parameter>\n"
 #define XML_FUNCTION_END "</function>"
 
-/* Returns the schema's rule. If the assembly's effort fails meanwhile, message says where and why. */
-uint32_t schema_compile(assembly *a, const json_t *root, value_style style, errmsg *message);
+/* Returns the schema's rule. If the assembly's effort fails meanwhile, message says where and why.
+ * parameter_types is that of a grammar_tool. */
+uint32_t schema_compile(assembly *a, const json_t *root, value_style style, json_t *parameter_types, errmsg *message);
 
 /* The two halves of a parameter, with their tags, for those texts that can stand there. */
 uint32_t then_xml_name(assembly *a, uint32_t from, language l);

@@ -2,6 +2,7 @@
 #include "model/text/grammar/schema/parts.h"
 
 #include "common/util.h"
+#include "model/text/grammar.h"
 
 static uint32_t queue_rule(document *d, schema_list schemas, value_style style, uint32_t rival_types) {
     size_t n = 0;
@@ -31,7 +32,32 @@ static uint32_t queue_rule(document *d, schema_list schemas, value_style style, 
 uint32_t rule_for(document *d, schema_list schemas) { return queue_rule(d, schemas, STYLE_JSON, 0); }
 
 uint32_t parameter_rule(document *d, schema_list schemas, const char *name) {
-    return queue_rule(d, schemas, STYLE_XML_VALUE, json_integer_value(json_object_get(d->parameter_types, name)));
+    const json_t *types = json_object_get(d->parameter_types, name ? name : GRAMMAR_OTHER_PARAMETERS);
+    return queue_rule(d, schemas, STYLE_XML_VALUE, json_integer_value(types));
+}
+
+/* Frees the list. */
+static void add_parameter_types(document *d, const char *name, schema_list schemas) {
+    json_int_t types = json_integer_value(json_object_get(d->parameter_types, name));
+    shape_list shapes = shapes_of(d, schemas, TYPE_ANY);
+    for (size_t i = 0; i < shapes.n; i++) types |= shapes.at[i].types;
+    json_object_set_new_nocheck(d->parameter_types, name, json_integer(types));
+    shapes_free(shapes);
+    free(schemas.at);
+}
+
+static void add_types_of_others(document *d, const shape *s) {
+    if (wants_other_members(s))
+        add_parameter_types(d, GRAMMAR_OTHER_PARAMETERS, shape_keywords(s, "additionalProperties"));
+    const char *pattern;
+    json_t *schema;
+    for (size_t i = 0; i < s->facets.n; i++)
+        json_object_foreach(keyword(s->facets.at[i], "patternProperties"), pattern, schema) {
+            if (!effort_spend(d->effort, 32)) return;
+            schema_list schemas = {0};
+            vec_push(&schemas, schema);
+            add_parameter_types(d, GRAMMAR_OTHER_PARAMETERS, schemas);
+        }
 }
 
 /* A parser types a parameter by its name alone, not knowing which branch of a union it is in. */
@@ -40,16 +66,23 @@ static void find_parameter_types(document *d, shape_list branches) {
     for (const shape *branch = branches.at; branch < branches.at + branches.n; branch++) {
         json_t *members = object_members(d, branch), *required;
         const char *name;
-        json_object_foreach(members, name, required) {
-            json_int_t types = json_integer_value(json_object_get(d->parameter_types, name));
-            schema_list schemas = member_schemas(d, branch, name);
-            shape_list shapes = shapes_of(d, schemas, TYPE_ANY);
-            for (size_t i = 0; i < shapes.n; i++) types |= shapes.at[i].types;
-            json_object_set_new_nocheck(d->parameter_types, name, json_integer(types));
-            shapes_free(shapes);
-            free(schemas.at);
-        }
+        json_object_foreach(members, name, required) add_parameter_types(d, name, member_schemas(d, branch, name));
         json_decref(members);
+        add_types_of_others(d, branch);
+    }
+}
+
+static void report_parameter_types(const document *d, json_t *report) {
+    static const uint32_t own_types[] = {
+        [JSON_OBJECT] = TYPE_OBJECT,  [JSON_ARRAY] = TYPE_ARRAY, [JSON_STRING] = TYPE_STRING,
+        [JSON_INTEGER] = TYPE_NUMBER, [JSON_REAL] = TYPE_NUMBER, [JSON_TRUE] = TYPE_TRUE,
+        [JSON_FALSE] = TYPE_FALSE,    [JSON_NULL] = TYPE_NULL};
+    const char *name;
+    json_t *types;
+    json_object_foreach(d->parameter_types, name, types) {
+        json_int_t bits = 0;
+        for (size_t i = 0; i < COUNT_OF(own_types); i++) bits |= json_integer_value(types) & own_types[i] ? 1 << i : 0;
+        json_object_set_new_nocheck(report, name, json_integer(bits));
     }
 }
 
@@ -125,7 +158,7 @@ static void define_rule(document *d, rule_job job) {
     effort_at(d->effort, subject, NULL);
     bool is_object = job.style == STYLE_JSON_OBJECT || job.style == STYLE_XML_ARGUMENTS;
     shape_list shapes = shapes_of(d, job.schemas, is_object ? TYPE_OBJECT : TYPE_ANY);
-    if (job.style == STYLE_XML_ARGUMENTS && shapes.n > 1) find_parameter_types(d, shapes);
+    if (job.style == STYLE_XML_ARGUMENTS) find_parameter_types(d, shapes);
     value_frame f = {.style = job.style, .start = job.rule, .json_end = add_node(a), .all_types = job.rival_types};
     f.end = then_text(a, f.json_end, job.style == STYLE_XML_VALUE ? XML_PARAMETER_END : "");
     add_return(a, f.end);
@@ -137,7 +170,7 @@ static void define_rule(document *d, rule_job job) {
     shapes_free(shapes);
 }
 
-uint32_t schema_compile(assembly *a, const json_t *root, value_style style, errmsg *message) {
+uint32_t schema_compile(assembly *a, const json_t *root, value_style style, json_t *parameter_types, errmsg *message) {
     if (a->effort.failed) return 0;
     document d = {.assembly = a, .effort = &a->effort, .root = root, .in_xml = style == STYLE_XML_ARGUMENTS};
     schema_list schemas = {0};
@@ -145,6 +178,7 @@ uint32_t schema_compile(assembly *a, const json_t *root, value_style style, errm
     uint32_t rule = queue_rule(&d, schemas, style, 0);
     for (size_t i = 0; i < d.jobs.n && !a->effort.failed; i++) define_rule(&d, d.jobs.at[i]);
     if (a->effort.failed) document_explain(&d, message);
+    if (parameter_types) report_parameter_types(&d, parameter_types);
     document_free(&d);
     return rule;
 }
