@@ -145,8 +145,7 @@ static void send_error(call *c, int status, const char *code, const char *messag
     if (c->g->stream && c->has_begun) {
         buf *events = empty_scratch(c);
         c->g->dialect->write_failure(&c->reply, &e, events);
-        http_write(c->request, events->data, events->len);
-        (c->g->dialect->breaks_failed_streams ? http_abort : http_end)(c->request);
+        api_finish(c->api, c->request, events, c->g->dialect->breaks_failed_streams ? http_abort : http_end);
     } else {
         api_error_respond(&e, c->request);
     }
@@ -183,8 +182,7 @@ static void send_step(call *c, choice *ch, uint64_t now_ns) {
 static void end_stream(call *c) {
     buf *events = empty_scratch(c);
     c->g->dialect->write_end(&c->reply, events);
-    http_write(c->request, events->data, events->len);
-    http_end(c->request);
+    api_finish(c->api, c->request, events, http_end);
 }
 
 static void send_whole(call *c) {

@@ -307,7 +307,7 @@ generation *generation_parse(const json_t *body, const dialect *d, const served_
     json_decref(request);
     if (!g || !d->repeat) return g;
     d->repeat(body, &g->repeated);
-    g->n_bytes += g->repeated.cap;
+    g->n_bytes += g->repeated.cap + (g->stream ? 2 * g->repeated.len : 0); /* Two opening events hold it too. */
     return g;
 }
 

@@ -27,7 +27,7 @@ struct api {
     uint64_t drained_ns; /* When a drain was ordered, or 0. */
 
     work_queue *lanes[API_N_LANES]; /* By the size of the body, so that a large one delays no small one. */
-    uint64_t held_bytes;            /* Bodies, prompts, and whole replies until they are sent. */
+    uint64_t held_bytes;            /* Bodies, prompts, and replies until they are sent. */
 
     TAILQ_HEAD(, call) calls; /* Oldest first. */
     buf scratch;
@@ -37,10 +37,13 @@ struct api {
 typedef void api_route(api *a, http_request *request);
 
 void api_refuse(api *a, http_request *request, const api_error *e); /* Answers, counts and logs. */
-void api_refuse_for(api *a, const served_model *model, http_request *request,
-                    const api_error *e); /* NULL if unknown. */
-bool api_is_drained(const api *a);       /* Whether a drain was ordered, and its delay is over. */
+/* The same, for a model, which is NULL if unknown. */
+void api_refuse_for(api *a, const served_model *model, http_request *request, const api_error *e);
+bool api_is_drained(const api *a); /* Whether a drain was ordered, and its delay is over. */
 void api_respond_json(api *a, http_request *request, const http_header *headers, buf *body); /* Frees the body. */
+/* Writes an answer's last bytes, and ends it. If much is unsent, that counts as held until the client has taken it. */
+typedef void api_ending(http_request *request);
+void api_finish(api *a, http_request *request, const buf *last, api_ending *end);
 bool api_find_catalog(const api *a, catalog **models, api_error *e); /* Fails while it is empty. */
 /* On any thread. See catalog_find. */
 served_model *api_find_model(const catalog *models, const char *name, size_t len, uint64_t dice, api_error *e);

@@ -106,30 +106,40 @@ void api_refuse_for(api *a, const served_model *model, http_request *request, co
     api_error_respond(e, request);
 }
 
-/* A large reply counts against the memory limit until its client has taken it. */
 typedef struct {
     api *api;
     http_request *request;
+    api_ending *end;
     size_t n_bytes;
 } held_reply;
 
 static void release_reply(void *context) {
     held_reply *reply = context;
-    http_end(reply->request);
+    reply->end(reply->request);
     reply->api->held_bytes -= reply->n_bytes;
     free(reply);
+}
+
+void api_finish(api *a, http_request *request, const buf *last, api_ending *end) {
+    size_t n_bytes = http_unsent(request) + last->len;
+    if (n_bytes < MIN_HELD_REPLY_BYTES) {
+        http_write(request, last->data, last->len);
+        end(request);
+        return;
+    }
+    held_reply *reply = mem_zalloc(1, sizeof *reply);
+    *reply = (held_reply){a, request, end, n_bytes};
+    a->held_bytes += n_bytes;
+    http_watch(request, release_reply, release_reply, reply);
+    http_write(request, last->data, last->len);
 }
 
 void api_respond_json(api *a, http_request *request, const http_header *headers, buf *body) {
     if (body->len < MIN_HELD_REPLY_BYTES) {
         http_respond(request, 200, "application/json", headers, body->data, body->len);
     } else {
-        held_reply *reply = mem_zalloc(1, sizeof *reply);
-        *reply = (held_reply){a, request, body->len};
-        a->held_bytes += body->len;
-        http_watch(request, release_reply, release_reply, reply);
         http_begin(request, 200, "application/json", headers);
-        http_write(request, body->data, body->len);
+        api_finish(a, request, body, http_end);
     }
     buf_free(body);
 }

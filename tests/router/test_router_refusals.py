@@ -2,12 +2,13 @@
 
 import json
 import random
+import re
 import socket
 import threading
 
 import httpx
 import pytest
-from rig import CHAT, COMPLETIONS, HELLO, Rig, wait_for
+from rig import CHAT, COMPLETIONS, HELLO, RESPONSES, Rig, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -182,6 +183,18 @@ def test_unread_replies_count_against_the_memory_limit():
                 error_of(rig.http.post(COMPLETIONS, json={"prompt": "a"}), 503)
                 assert not reads or json.loads(response.read())["prompt"] == "<|vision_start|>" * 750_000
             wait_for(lambda: rig.http.post(COMPLETIONS, json={"prompt": "a"}).status_code == 200)
+
+
+@pytest.mark.parametrize("script", [{"output": "a"}, {"fault": "error", "at": 1}])
+def test_so_does_a_stream_that_has_ended_unread(script):
+    with Rig("--max-queued-bytes", "4M") as rig:
+        rig.add_worker()
+        body = {"input": "a", "metadata": {"a": "x" * 4_000_000}, "stream": True, "seed": rig.script(**script)}
+        with rig.send_raw(RESPONSES, body):
+            rig.await_log("request ended")
+            error_of(rig.http.post(COMPLETIONS, json={"prompt": "a"}), 503)
+        wait_for(lambda: rig.http.post(COMPLETIONS, json={"prompt": "a"}).status_code == 200)
+        assert re.search(r'"response.(completed|failed)".*}\n\n$', rig.http.post(RESPONSES, json=body).text)
 
 
 def test_web_pages_cannot_drive_a_server_without_a_key(rig):
