@@ -2,6 +2,7 @@
 
 #include "router/output/utf8_stream.h"
 
+#include <math.h>
 #include <string.h>
 
 /* U+0085, U+2028 and U+2029 are legal in a string, but clients that split lines by Unicode's rules break there. */
@@ -78,6 +79,27 @@ void json_out_count(buf *out, uint64_t n) {
 void json_out_field(buf *out, const char *opening, uint64_t n) {
     buf_puts(out, opening);
     json_out_count(out, n);
+}
+
+/* A scored prompt has millions of these, for which printf would hold the loop. Up to 10^12 the product is exact. */
+void json_out_float(buf *out, float x) {
+    enum { DIGITS = 9 };
+    double size = fabsf(x), scale = 10;
+    if (size < 1e-4 || size >= 1e7) {
+        buf_printf(out, x == truncf(x) ? "%.1f" : "%.9g", x);
+        return;
+    }
+    int n_decimals = 1;
+    for (; size * scale < 1e8; scale *= 10) n_decimals++;
+    uint64_t n = (uint64_t)llrint(size * scale);
+    for (; n_decimals > 1 && n % 10 == 0; n /= 10) n_decimals--;
+    char text[2 * DIGITS], *end = text + sizeof text, *first = end;
+    for (int i = 0; n || i <= n_decimals; i++, n /= 10) {
+        if (i == n_decimals) *--first = '.';
+        *--first = (char)('0' + n % 10);
+    }
+    if (x < 0) *--first = '-';
+    buf_add(out, first, (size_t)(end - first));
 }
 
 void json_out_ids(buf *out, const uint32_t *ids, size_t n) {

@@ -13,7 +13,8 @@ void json_out_member(buf *out, const char *opening, const char *text); /* The op
 void json_out_value(buf *out, const json_t *value);
 void json_out_count(buf *out, uint64_t n);
 void json_out_field(buf *out, const char *opening, uint64_t n); /* The opening as it is, then the count. */
-void json_out_ids(buf *out, const uint32_t *ids, size_t n);     /* An array. */
+void json_out_float(buf *out, float x); /* Finite. Nine digits, which give back the same float; never an integer. */
+void json_out_ids(buf *out, const uint32_t *ids, size_t n); /* An array. */
 
 /* The comma that an element needs, in a buffer that holds nothing but a list's elements. */
 static inline void json_out_separate(buf *list) {

@@ -37,10 +37,8 @@ static void write_token_name(const generation *g, uint32_t token, buf *out) {
     buf_putc(out, '"');
 }
 
-/* Nine digits give back the same float. */
 static void write_logprob(float logprob, buf *out) {
-    float finite = logprob > 0 ? 0 : logprob >= LOWEST_LOGPROB ? logprob : LOWEST_LOGPROB;
-    buf_printf(out, finite == (float)(int)finite ? "%.1f" : "%.9g", finite);
+    json_out_float(out, logprob > 0 ? 0 : logprob >= LOWEST_LOGPROB ? logprob : LOWEST_LOGPROB);
 }
 
 /* Leaves the object open. */
