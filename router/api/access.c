@@ -136,8 +136,7 @@ static bool check_client(const access_policy *policy, access_level level, const 
 
 /* A proxy on this machine makes every client's connection come from loopback. */
 static bool is_from_this_machine(const http_request *request) {
-    return request->from_loopback && origins_host_is_local(request) && !http_request_header(request, "forwarded") &&
-           !http_request_header(request, "x-forwarded-for") && !http_request_header(request, "x-real-ip");
+    return request->from_loopback && origins_host_is_local(request) && !http_request_is_forwarded(request);
 }
 
 static bool check_admin(const access_policy *policy, const http_request *request, api_error *e) {

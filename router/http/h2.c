@@ -16,6 +16,7 @@ enum {
 typedef struct {
     nghttp2_session *ng;
     bool gave_notice, said_goaway;
+    bool is_fragile; /* Its client fails every open stream at any GOAWAY. */
 } h2_session;
 
 static nghttp2_session *ng_of(const conn *c) { return ((h2_session *)c->session)->ng; }
@@ -60,11 +61,18 @@ static int on_data(nghttp2_session *ng, uint8_t flags UNUSED, int32_t stream_id,
     return 0;
 }
 
+/* Python's clients use the h2 library, which takes no frame after a GOAWAY. Behind a proxy, the peer is not Python. */
+static bool comes_from_python(const http_request *request) {
+    const char *agent = http_request_header(request, "user-agent");
+    return agent && strcasestr(agent, "python") && !http_request_is_forwarded(request);
+}
+
 static int on_frame(nghttp2_session *ng, const nghttp2_frame *frame, void *context) {
     if (frame->hd.type == NGHTTP2_PING && frame->hd.flags & NGHTTP2_FLAG_ACK) ((conn *)context)->patient = false;
     if (frame->hd.type != NGHTTP2_HEADERS && frame->hd.type != NGHTTP2_DATA) return 0;
     exchange *x = nghttp2_session_get_stream_user_data(ng, frame->hd.stream_id);
     if (!x) return 0;
+    if (x->state == EXCHANGE_HEADERS) ((h2_session *)x->conn->session)->is_fragile = comes_from_python(&x->request);
     bool expects_continue = exchange_end_head(x);
     if (frame->hd.flags & NGHTTP2_FLAG_END_STREAM) {
         exchange_end_body(x);
@@ -131,20 +139,28 @@ static size_t h2_receive(conn *c, const char *data, size_t n) {
     return n;
 }
 
-/* The first GOAWAY refuses nothing. Once the PING behind it comes back, so has every request sent before it. */
-static void h2_produce(conn *c) {
+/* The first GOAWAY refuses nothing. Once the PING behind it comes back, so has every request sent before it.
+ * A fragile client gets only the second, once it has no stream open, and sends a request that crosses it elsewhere. */
+static void say_goaway(conn *c) {
     h2_session *s = c->session;
-    if (c->patient && !s->gave_notice) {
+    if (s->is_fragile) {
+        pass_frames(c); /* Which closes the streams that are over. */
+    } else if (c->patient && !s->gave_notice) {
         nghttp2_submit_shutdown_notice(s->ng);
         pass_frames(c); /* nghttp2 would send the PING first. */
         nghttp2_submit_ping(s->ng, NGHTTP2_FLAG_NONE, NULL);
         s->gave_notice = true;
     }
-    if (c->draining && !c->patient && !s->said_goaway) {
+    if (!s->said_goaway && (s->is_fragile ? TAILQ_EMPTY(&c->exchanges) : !c->patient)) {
         int32_t last_id = nghttp2_session_get_last_proc_stream_id(s->ng);
         nghttp2_submit_goaway(s->ng, NGHTTP2_FLAG_NONE, last_id, NGHTTP2_NO_ERROR, NULL, 0);
         s->said_goaway = true;
     }
+}
+
+static void h2_produce(conn *c) {
+    h2_session *s = c->session;
+    if (c->draining) say_goaway(c);
     pass_frames(c);
     if (!nghttp2_session_want_read(s->ng) && !nghttp2_session_want_write(s->ng)) conn_finish(c);
 }

@@ -60,6 +60,7 @@ void http_server_shutdown(http_server *server, http_callback *idle, void *contex
 
 /* The first header with this lower-case name, or NULL. */
 const char *http_request_header(const http_request *request, const char *name);
+bool http_request_is_forwarded(const http_request *request); /* Whether a proxy says that it passed it on. */
 
 /* Before the answer begins: a header that it will carry, whatever it turns out to be. The name is not copied. */
 void http_add_header(http_request *request, const char *name, const char *value);

@@ -128,6 +128,26 @@ def test_a_stop_cuts_no_request_of_clients_that_pool_connections():
         assert rig.process.wait(timeout=30) == 0
 
 
+@pytest.mark.parametrize("by_signal", [True, False])
+def test_a_drain_cuts_no_stream_of_httpx_over_http2(by_signal):
+    with Rig() as rig:
+        worker = rig.add_worker()
+        with httpx.Client(base_url=rig.url, http1=False, http2=True, trust_env=False, timeout=60) as http:
+            with http.stream("POST", COMPLETIONS, json=held(rig, stream=True)) as stream:
+                if by_signal:
+                    rig.process.terminate()
+                    rig.await_log("stopping")
+                else:
+                    rig.post("/admin/drain")
+                assert http.post(COMPLETIONS, json={"prompt": "a"}).status_code == (200 if by_signal else 503)
+                worker.send_signal(signal.SIGUSR1)
+                assert len(parse_events(stream.read().decode())) == 20
+            if by_signal:
+                assert rig.process.wait(timeout=20) == 0
+            else:
+                wait_for(lambda: scrape(rig)["ballast:connections"][()] == 1)
+
+
 def test_metrics_are_kept_by_model():
     odd = 'odd "name"\\\n'
     with Rig() as rig:
