@@ -32,6 +32,7 @@ void admission_move(sched *s, sched_request *r, sched_phase phase) {
     }
     r->phase = phase;
     r->leader = NULL;
+    r->is_parked = false;
     if (phase == SCHED_OUTSIDE) return;
     ++*count_of(s, phase);
     struct request_list *list = list_of(s, phase);
@@ -95,6 +96,7 @@ static bool grow(sched *s, sched_request *r) {
         snapshots_bequeath(s, parked);
         admission_stop(s, parked);
         admission_move(s, parked, SCHED_WAITING);
+        parked->is_parked = true;
         s->stats.n_parks++;
         if (parked == r) return false;
     }
@@ -185,6 +187,7 @@ sched_backlog sched_count_backlog(const sched *s) {
         backlog.waiting_rows += r->tokens.n - MAX(r->n_cached, n_shared);
         backlog.waiting_pages += pages_for(s, reserve_until(r, s->config.horizon) - n_shared) + s->config.state_pages;
         backlog.n_paused--;
+        backlog.n_parked += r->is_parked;
     }
     return backlog;
 }

@@ -60,6 +60,7 @@ typedef struct sched_request {
     const struct sched_request *leader; /* a running request that is computing a prefix of this one, */
     uint32_t n_shared;                  /* of this length. */
     sched_phase phase;
+    bool is_parked;
     /* While running: */
     uint32_t slot; /* Below max_seqs, and its own. */
     uint32_t n_computed;
@@ -119,7 +120,7 @@ typedef struct {
 typedef struct {
     uint64_t prefill_rows;                /* Of running requests. */
     uint64_t waiting_rows, waiting_pages; /* An estimate, without the paused. */
-    uint32_t n_paused;
+    uint32_t n_paused, n_parked;
 } sched_backlog;
 
 sched *sched_new(const sched_config *config);

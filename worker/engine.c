@@ -105,6 +105,7 @@ Pb__Load engine_load(const engine *e) {
     load.waiting_tokens = backlog.waiting_rows;
     load.waiting_pages = backlog.waiting_pages;
     load.paused = backlog.n_paused;
+    load.parked = backlog.n_parked;
     return load;
 }
 

@@ -45,6 +45,7 @@ static const family model_counts[] = {
     {"vllm:spec_decode_num_accepted_tokens_total", MODEL(accepted), "Drafts accepted."},
     {"ballast:open_requests", MODEL(own.n.open), "This router's requests, in its queue or at a worker."},
     {"ballast:queued_requests", MODEL(queued), "Requests waiting in the router."},
+    {"ballast:parked_requests", MODEL(fleet.parked), "Requests that wait for pages in order to go on."},
     {"ballast:workers", MODEL(fleet.workers), "Workers that are ready."},
     {"ballast:draining_workers", MODEL(fleet.draining_workers), "Workers that finish their requests and take no more."},
     {"ballast:pool_pages", MODEL(fleet.pages), "Pages in the workers' pools."},

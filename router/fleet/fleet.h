@@ -42,8 +42,8 @@ typedef struct {
 
 typedef struct {
     size_t queued;
-    uint64_t workers, draining_workers;                             /* The first are those that are ready. */
-    uint64_t running, waiting, pages, reserved_pages, cached_pages; /* Sums over both. */
+    uint64_t workers, draining_workers;                                     /* The first are those that are ready. */
+    uint64_t running, waiting, parked, pages, reserved_pages, cached_pages; /* Sums over both. */
     /* The rest only grow, and outlive the workers that counted them. */
     uint64_t steps, parks, tokens_without_snapshot;
     uint64_t lost_workers;

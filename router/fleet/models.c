@@ -120,6 +120,7 @@ static void add_counts(fleet_totals *sum, const fleet_model *m) {
         ++*(w->state == FLEET_WORKER_READY ? &sum->workers : &sum->draining_workers);
         sum->running += w->load.running;
         sum->waiting += w->load.waiting;
+        sum->parked += w->load.parked;
         sum->pages += w->load.pages;
         sum->reserved_pages += w->load.reserved_pages;
         sum->cached_pages += w->load.cached_pages;

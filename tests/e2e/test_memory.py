@@ -26,8 +26,12 @@ def test_a_thousand_requests_pass_through_a_pool_for_eight(server, tmp_path, par
     with Server(pool_flag(server, 8), *flags) as small:
         shape = ["-c10", "-m100"] if parking else ["--h1", "-c1000"]
         command = ["h2load", "-n1000", *shape, "-d", tmp_path / "body", small.url + COMPLETIONS]
-        assert "1000 succeeded, 0 failed" in subprocess.check_output(command, text=True, timeout=500)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as load:
+            if parking:
+                wait_for(lambda: re.search(r"^ballast:parked_requests\S+ [1-9]", small.http.get("/metrics").text, re.M))
+            assert "1000 succeeded, 0 failed" in load.communicate(timeout=500)[0]
         small.await_idle()
+        assert small.requests()["parked"] == 0
         assert len(re.findall(rf"reason=length prompt={n_prompt} cached=0 output={n_output} ", small.log())) == 1000
 
         worker = small.worker()

@@ -22,8 +22,9 @@ void report_add_state(table *t, const json_t *status) {
 
 void report_add_load(table *t, const json_t *status) {
     table_add(t, "Requests");
-    table_add(t, "%.0f running, %.0f waiting at a worker, %.0f queued", report_number(status, "requests.running"),
-              report_number(status, "requests.waiting"), report_number(status, "requests.queued"));
+    table_add(t, "%.0f running, %.0f waiting at a worker (%.0f parked), %.0f queued",
+              report_number(status, "requests.running"), report_number(status, "requests.waiting"),
+              report_number(status, "requests.parked"), report_number(status, "requests.queued"));
     table_add(t, "Pool");
     table_add(t, "%.0f pages, %.0f%% headroom, %.0f%% reserved, %.0f%% cached", report_number(status, "pool.pages"),
               report_percent(status, "pool.headroom", "pool.pages"),

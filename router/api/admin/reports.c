@@ -5,11 +5,6 @@
 
 #include <inttypes.h>
 
-static void write_count(buf *out, const char *opening, uint64_t n) {
-    buf_puts(out, opening);
-    json_out_count(out, n);
-}
-
 const char *admin_state(const api *a) {
     if (api_is_drained(a) && !a->held_bytes) return "drained";
     if (a->stopping || a->drained_ns) return "draining";
@@ -38,39 +33,40 @@ static void write_models(const catalog *models, buf *out) {
 }
 
 static void write_request_counts(const fleet_totals *t, const metrics_counts *m, buf *out) {
-    write_count(out, ",\"requests\":{\"open\":", m->open);
-    write_count(out, ",\"queued\":", t->queued);
-    write_count(out, ",\"waiting\":", t->waiting);
-    write_count(out, ",\"running\":", t->running);
-    write_count(out, ",\"finished\":", m->stopped + m->at_length);
-    write_count(out, ",\"failed\":", m->failed);
-    write_count(out, ",\"cancelled\":", m->cancelled);
-    write_count(out, ",\"refused\":", m->refused);
-    write_count(out, ",\"parks\":", t->parks);
-    write_count(out, ",\"failovers\":", t->failovers);
-    write_count(out, ",\"handovers\":", t->handovers);
+    json_out_field(out, ",\"requests\":{\"open\":", m->open);
+    json_out_field(out, ",\"queued\":", t->queued);
+    json_out_field(out, ",\"waiting\":", t->waiting);
+    json_out_field(out, ",\"parked\":", t->parked);
+    json_out_field(out, ",\"running\":", t->running);
+    json_out_field(out, ",\"finished\":", m->stopped + m->at_length);
+    json_out_field(out, ",\"failed\":", m->failed);
+    json_out_field(out, ",\"cancelled\":", m->cancelled);
+    json_out_field(out, ",\"refused\":", m->refused);
+    json_out_field(out, ",\"parks\":", t->parks);
+    json_out_field(out, ",\"failovers\":", t->failovers);
+    json_out_field(out, ",\"handovers\":", t->handovers);
     buf_putc(out, '}');
 }
 
 static void write_tokens(uint64_t prompt, uint64_t cached, uint64_t generated, buf *out) {
-    write_count(out, ",\"tokens\":{\"prompt\":", prompt);
-    write_count(out, ",\"cached\":", cached);
-    write_count(out, ",\"generated\":", generated);
+    json_out_field(out, ",\"tokens\":{\"prompt\":", prompt);
+    json_out_field(out, ",\"cached\":", cached);
+    json_out_field(out, ",\"generated\":", generated);
     buf_putc(out, '}');
 }
 
 /* Up to the last position that was ever drafted. */
 static void write_by_position(buf *out, const char *opening, const uint64_t *counts, const metrics_counts *m) {
     buf_puts(out, opening);
-    for (int i = 0; i < LINK_MAX_DRAFTS && m->drafted[i]; i++) write_count(out, i ? "," : "", counts[i]);
+    for (int i = 0; i < LINK_MAX_DRAFTS && m->drafted[i]; i++) json_out_field(out, i ? "," : "", counts[i]);
 }
 
 /* Leaves the object open. */
 static void write_pool(uint64_t pages, uint64_t reserved, uint64_t cached, buf *out) {
-    write_count(out, ",\"pool\":{\"pages\":", pages);
-    write_count(out, ",\"reserved\":", reserved);
-    write_count(out, ",\"headroom\":", pages - MIN(reserved, pages));
-    write_count(out, ",\"cached\":", cached);
+    json_out_field(out, ",\"pool\":{\"pages\":", pages);
+    json_out_field(out, ",\"reserved\":", reserved);
+    json_out_field(out, ",\"headroom\":", pages - MIN(reserved, pages));
+    json_out_field(out, ",\"cached\":", cached);
 }
 
 void admin_status(api *a, http_request *request) {
@@ -79,9 +75,9 @@ void admin_status(api *a, http_request *request) {
     buf out = {0};
     buf_printf(&out, "{\"version\":\"" BALLAST_VERSION "\",\"state\":\"%s\",\"uptime_seconds\":%.1f", admin_state(a),
                (double)(clock_ns() - a->started_ns) / SECOND_NS);
-    write_count(&out, ",\"workers\":", t.workers);
-    write_count(&out, ",\"draining_workers\":", t.draining_workers);
-    write_count(&out, ",\"lost_workers\":", t.lost_workers);
+    json_out_field(&out, ",\"workers\":", t.workers);
+    json_out_field(&out, ",\"draining_workers\":", t.draining_workers);
+    json_out_field(&out, ",\"lost_workers\":", t.lost_workers);
     write_models(fleet_catalog(a->fleet), &out);
     write_request_counts(&t, &m, &out);
     write_tokens(m.prompt_tokens, m.cached_tokens, m.generated_tokens, &out);
@@ -98,22 +94,22 @@ static void write_worker_start(const fleet_worker *w, buf *out) {
     json_out_member(out, "{\"id\":", w->id);
     json_out_member(out, ",\"model\":", w->model ? w->model->card->name : NULL);
     write_pool(w->load.pages, w->load.reserved_pages, w->load.cached_pages, out);
-    write_count(out, ",\"page_bytes\":", w->limits.page_bytes);
+    json_out_field(out, ",\"page_bytes\":", w->limits.page_bytes);
     buf_putc(out, '}');
 }
 
 static void write_rank(const fleet_worker *w, uint32_t rank, buf *out) {
     write_worker_start(w, out);
     json_out_member(out, ",\"host\":", w->host);
-    write_count(out, ",\"rank\":", rank);
-    write_count(out, ",\"pid\":", rank ? w->follower_pids[rank - 1] : w->pid);
+    json_out_field(out, ",\"rank\":", rank);
+    json_out_field(out, ",\"pid\":", rank ? w->follower_pids[rank - 1] : w->pid);
     json_out_member(out, ",\"state\":", fleet_worker_state_name(w->state));
     json_out_member(out, ",\"device\":", w->device);
     json_out_member(out, ",\"fingerprint\":", w->model ? w->model->card->fingerprint : NULL);
-    write_count(out, ",\"running\":", w->load.running);
-    write_count(out, ",\"waiting\":", w->load.waiting);
-    write_count(out, ",\"steps\":", w->load.steps);
-    write_count(out, ",\"parks\":", w->load.parks);
+    json_out_field(out, ",\"running\":", w->load.running);
+    json_out_field(out, ",\"waiting\":", w->load.waiting);
+    json_out_field(out, ",\"steps\":", w->load.steps);
+    json_out_field(out, ",\"parks\":", w->load.parks);
     buf_putc(out, '}');
 }
 
@@ -142,17 +138,17 @@ void admin_workers(api *a, http_request *request) {
 
 static void write_worker_cache(const fleet_worker *w, buf *out) {
     write_worker_start(w, out);
-    write_count(out, ",\"prompt_tokens\":", w->prompt_tokens);
-    write_count(out, ",\"hit_tokens\":", w->cached_tokens);
+    json_out_field(out, ",\"prompt_tokens\":", w->prompt_tokens);
+    json_out_field(out, ",\"hit_tokens\":", w->cached_tokens);
     buf_putc(out, '}');
 }
 
 void admin_cache(api *a, http_request *request) {
     metrics_counts m = metrics_sum(&a->metrics);
     buf out = {0};
-    write_count(&out, "{\"prompt_tokens\":", m.prompt_tokens);
-    write_count(&out, ",\"hit_tokens\":", m.cached_tokens);
-    write_count(&out, ",\"tokens_without_snapshot\":", fleet_count(a->fleet).tokens_without_snapshot);
+    json_out_field(&out, "{\"prompt_tokens\":", m.prompt_tokens);
+    json_out_field(&out, ",\"hit_tokens\":", m.cached_tokens);
+    json_out_field(&out, ",\"tokens_without_snapshot\":", fleet_count(a->fleet).tokens_without_snapshot);
     json_out_literal(&out, ",\"workers\":");
     write_each_worker(a->fleet, write_worker_cache, &out);
     buf_putc(&out, '}');
@@ -168,8 +164,8 @@ static void write_request(const call_summary *s, buf *out) {
     json_out_member(out, ",\"state\":", s->state);
     json_out_member(out, ",\"worker\":", s->worker);
     buf_printf(out, ",\"priority\":%" PRId64 ",\"age_seconds\":%.3f", s->priority, s->age_ms / 1000);
-    write_count(out, ",\"choices\":", s->n_choices);
-    write_count(out, ",\"failovers\":", s->n_failovers);
+    json_out_field(out, ",\"choices\":", s->n_choices);
+    json_out_field(out, ",\"failovers\":", s->n_failovers);
     write_tokens(s->usage.prompt, s->usage.cached, s->usage.completion, out);
     buf_putc(out, '}');
 }
