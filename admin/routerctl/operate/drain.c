@@ -35,15 +35,13 @@ static outcome read_state(const client *c, const char *worker, report_word *stat
     return result;
 }
 
-/* A worker shows as ready until it has answered the order. */
 static outcome await_drained(const client *c, const char *worker, errmsg *err) {
-    for (bool has_begun = !worker;; usleep(POLL_MS * 1000)) {
+    for (;; usleep(POLL_MS * 1000)) {
         report_word state;
         outcome result = read_state(c, worker, &state, err);
         if (result || !strcmp(state.text, "drained")) return result;
-        bool is_draining = !strcmp(state.text, "draining");
-        if (has_begun && !is_draining) return fail(err, OUTCOME_FAILED, "it was resumed before it had drained");
-        has_begun |= is_draining;
+        bool may_drain = !strcmp(state.text, "draining") || !strcmp(state.text, "loading");
+        if (!may_drain) return fail(err, OUTCOME_FAILED, "it was resumed before it had drained");
     }
 }
 
