@@ -57,7 +57,7 @@ const option router_options[] = {
      "How long requests wait for a lost worker's successor.", 1, DAY_SECONDS},
     {"await-model", OPTION_LIST, FIELD(awaited_models), "NAME",
      "A new router fails /health until it knows this model, for up to --worker-wait-seconds.", 0, 0},
-    {"heartbeat-seconds", OPTION_INT, FIELD(heartbeat_seconds), "N", "Silence after which a stream gets a line feed.",
+    {"heartbeat-seconds", OPTION_INT, FIELD(heartbeat_seconds), "N", "Silence after which a stream gets a heartbeat.",
      1, DAY_SECONDS},
     {"send-timeout-seconds", OPTION_INT, FIELD(send_timeout_seconds), "N",
      "How long a client may read nothing before it is dropped.", 1, DAY_SECONDS},

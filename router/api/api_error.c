@@ -43,20 +43,11 @@ static const char *type_of(int status) {
     return status == 401 ? "authentication_error" : status == 403 ? "permission_error" : "invalid_request_error";
 }
 
-static void write_optional(buf *out, const char *key, const char *text) {
-    buf_printf(out, ",\"%s\":", key);
-    if (text && *text)
-        json_out_string(out, text);
-    else
-        json_out_literal(out, "null");
-}
-
 void api_error_write_member(const api_error *e, buf *out) {
-    json_out_literal(out, "\"error\":{\"message\":");
-    json_out_string(out, e->message.text);
-    write_optional(out, "type", type_of(e->status));
-    write_optional(out, "param", e->param);
-    write_optional(out, "code", e->code);
+    json_out_member(out, "\"error\":{\"message\":", e->message.text);
+    json_out_member(out, ",\"type\":", type_of(e->status));
+    json_out_member(out, ",\"param\":", *e->param ? e->param : NULL);
+    json_out_member(out, ",\"code\":", e->code);
     buf_putc(out, '}');
 }
 

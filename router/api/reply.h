@@ -55,8 +55,8 @@ size_t reply_take(reply *r, reply_choice *c, const Pb__Output *output);
 
 /* For dialects. */
 
-void reply_write_origin(const reply *r,
-                        buf *out); /* The members model, system_fingerprint and seed, each after a comma. */
+/* The members model, system_fingerprint and seed, each after a comma. */
+void reply_write_origin(const reply *r, buf *out);
 /* A quoted id for the part, such as "call_0123456789abcdef_0_2". */
 void reply_write_part_id(const reply *r, const reply_choice *c, const reply_part *part, const char *prefix, buf *out);
 void reply_write_text(const buf *text, buf *out); /* As a JSON string. */
