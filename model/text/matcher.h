@@ -48,6 +48,8 @@ typedef enum {
 
 /* mask has (n_vocab + 31) / 32 words. Bit t % 32 of word t / 32 is set if token t is allowed. */
 matcher_verdict matcher_mask(matcher *m, uint32_t *mask);
+/* Whether the last mask took about a millisecond or more. This does depend on the cache. */
+bool matcher_is_slow(const matcher *m);
 
 /* Writes up to max tokens that spell the text which must come next, and returns how many. matcher_advance takes
  * them in turn. They are drafts: the model may spell the same text with other tokens. Leaves the matcher as it was. */

@@ -188,8 +188,11 @@ TEST(too_much_work_leaves_single_bytes) {
         buf_printf(&request, ", {\"pattern\": \"%c.%c\", \"maxLength\": %d}", 'a' + i % 26, 'a' + i / 26 % 26, 9 + i);
     buf_puts(&request, "]}}");
     matcher *m = start(request.data);
+    assert_int_equal(matcher_mask(m, vocab.mask), MATCHER_SOME);
+    assert_false(matcher_is_slow(m));
     write_bytes(m, "\"");
     assert_int_equal(matcher_mask(m, vocab.mask), MATCHER_SOME);
+    assert_true(matcher_is_slow(m));
     assert_true(vocabulary_allows(&vocab, token_of("t")) && vocabulary_allows(&vocab, token_of("\\")));
     assert_false(vocabulary_allows(&vocab, token_of(" the")) || vocabulary_allows(&vocab, token_of("\n")));
     matcher_free(m);

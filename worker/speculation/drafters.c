@@ -78,6 +78,7 @@ void draft_from_grammar(matcher *grammar, proposal *out) {
 
 void draft_keep_allowed(matcher *grammar, proposal *p) {
     int n = 0;
+    if (matcher_is_slow(grammar)) p->n = 0; /* Each draft would need a mask, and the whole batch waits for those. */
     while (n < p->n && matcher_advance(grammar, p->tokens[n])) n++;
     matcher_rollback(grammar, (uint32_t)n);
     p->n = n;

@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-enum { MAX_ROWS = 8192, MAX_WORK = 1 << 20, ROW_WORK = 64, STEP_WORK = 16 };
+enum { MAX_ROWS = 8192, MAX_WORK = 1 << 20, SLOW_WORK = MAX_WORK / 4, ROW_WORK = 64, STEP_WORK = 16 };
 enum { ROW_UNKNOWN, ROW_DEAD, FIRST_ROW };
 enum { CACHE_WAYS = 4, WORTH_KEEPING = 2000 }; /* The latter in work and nodes: about the time to copy a mask. */
 
@@ -42,6 +42,7 @@ struct mask_walker {
     const group_summary *groups;
     uint32_t *mask;
     uint64_t n_visited;
+    bool was_slow;
     uint32_t n_rows;
     uint16_t slots[2 * MAX_ROWS];
     row rows[MAX_ROWS];
@@ -223,6 +224,7 @@ static void compute(mask_walker *w, mask_part part, uint32_t state, utf8_reader 
         walk(w, &index->other, 0, start, false);
         try_tokens(w, &index->tags, start, pending, NODE_AFTER_TAG);
     }
+    w->was_slow |= w->parser->work > SLOW_WORK;
     if (gave_up(w)) allow_single_bytes(w, part, state, pending);
     for (uint32_t i = FIRST_ROW; i < w->n_rows; i++) w->slots[w->rows[i].slot] = 0;
 }
@@ -265,10 +267,11 @@ static void unite(uint32_t *restrict mask, const uint32_t *restrict more, size_t
     for (size_t i = 0; i < n_words; i++) mask[i] |= more[i];
 }
 
-void mask_fill(mask_walker *w, parser *p, const group_summary *groups, uint32_t state, utf8_reader pending,
+bool mask_fill(mask_walker *w, parser *p, const group_summary *groups, uint32_t state, utf8_reader pending,
                uint32_t *mask) {
-    w->parser = p, w->groups = groups;
+    w->parser = p, w->groups = groups, w->was_slow = false;
     const uint32_t *other = find_part(w, PART_OTHER, state, pending, mask);
     if (other != mask) memcpy(mask, other, w->index->n_words * sizeof *mask);
     if (!pending.missing) unite(mask, find_part(w, PART_PLAIN, state, pending, w->spare), w->index->n_words);
+    return w->was_slow;
 }

@@ -23,7 +23,7 @@ struct matcher {
     stored_grammar *grammar;
     parser parser;
     size_t allowance; /* Of the store, for the parser. */
-    bool out_of_room;
+    bool out_of_room, is_slow;
     id_vec stops;
     position history[HISTORY]; /* A ring. */
     uint64_t n_tokens, furthest;
@@ -152,6 +152,7 @@ bool matcher_replay(matcher *m, const uint32_t *tokens, size_t n, matcher_error 
     return true;
 }
 
+bool matcher_is_slow(const matcher *m) { return m->is_slow; }
 bool matcher_is_out_of_room(const matcher *m) { return m->out_of_room; }
 
 void matcher_rollback(matcher *m, uint32_t n) {
@@ -163,7 +164,7 @@ matcher_verdict matcher_mask(matcher *m, uint32_t *mask) {
     position at = *current(m);
     if (m->out_of_room) return MATCHER_NONE;
     if (flags_at(m, at) & NODE_FREE) return MATCHER_ALL;
-    mask_fill(m->index->walker, &m->parser, m->grammar->groups, at.state, at.pending, mask);
+    m->is_slow = mask_fill(m->index->walker, &m->parser, m->grammar->groups, at.state, at.pending, mask);
     for (size_t i = 0; i < m->stops.n; i++) (may_end(m, at) ? mask_allow : mask_ban)(mask, m->stops.at[i]);
     keep_to_allowance(m);
     for (uint32_t i = 0; i < m->index->n_words; i++)
