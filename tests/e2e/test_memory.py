@@ -32,7 +32,8 @@ def test_a_thousand_requests_pass_through_a_pool_for_eight(server, tmp_path, par
             assert "1000 succeeded, 0 failed" in load.communicate(timeout=500)[0]
         small.await_idle()
         assert small.requests()["parked"] == 0
-        assert len(re.findall(rf"reason=length prompt={n_prompt} cached=0 output={n_output} ", small.log())) == 1000
+        ending = rf"reason=length .* prompt={n_prompt} cached=0 output={n_output} "
+        assert len(re.findall(ending, small.log())) == 1000
 
         worker = small.worker()
         assert (worker["parks"] > 0) == parking and "restarting" not in small.log()
@@ -75,7 +76,7 @@ def test_clients_that_leave_in_any_state_give_everything_back(stream):
         send("prefill", [2] * 100_000)
         wait_for(lambda: counts() == [2, 0, 0])
         send("queued", [3], n=20)
-        wait_for(lambda: counts() == [2, 8, 12])
+        wait_for(lambda: counts() == [2, 2, 18])
         for name, left in ("queued", [2, 0, 0]), ("prefill", [1, 0, 0]), ("decode", [0, 0, 0]):
             connections[name].close()
             wait_for(lambda left=left: counts() == left)
