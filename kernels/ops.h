@@ -259,7 +259,7 @@ typedef struct {
     bool host_memory;      /* Device memory is the host's, and `alloc` takes none until it is touched. */
     bool unified;          /* A GPU with no memory of its own: what it takes, the host loses. */
     uint64_t memory_bytes; /* Free on the device at `open`; unused if host_memory or unified. */
-    bool graphs;           /* `capture` and `replay` exist. */
+    bool graphs;           /* `capture`, `replay` and `graph_rows` exist. */
     unsigned layouts;      /* Bit 1 << kind for each quantised layout that `matrix_new` takes. It is given no other. */
 } op_info;
 
@@ -304,6 +304,8 @@ typedef struct {
     /* Records the operations that fn queues, without running them. Returns the graph's id, or OP_NONE. */
     int (*capture)(op_device *dev, void (*fn)(void *), void *context, errmsg *err);
     void (*replay)(op_device *dev, int graph);
+    /* The rows, n_rows or a few more, to which a graph's batch is best padded for the matrices made so far. */
+    int (*graph_rows)(op_device *dev, int n_rows);
 
     /* residual[r] = table[tokens[r]].   residual: FP32 [n_rows, hidden]
      * Collective: the rank that has a token's row gives it to all. */

@@ -1,5 +1,5 @@
 # The emulated build under tests/cuda compiles the same two lists.
-set(host_sources backend.c collectives.c device.c gemm.c matrix.c packed/matrix.c staging.c)
+set(host_sources backend.c collectives.c device.c gemm.c matrix.c packed/matrix.c staging.c tuning.c)
 set(kernel_sources attention.cu drafting.cu fp8.cu gdn.cu packed/matmul.cu packed/store.cu probe.cu rows.cu sample.cu
   sample_ranks.cu)
 foreach(kind host kernel)

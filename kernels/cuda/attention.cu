@@ -81,6 +81,7 @@ __device__ __forceinline__ void turn(float8 &x, const store_memory *memory, cons
  * first to last, and then across the head's lanes by group_sum. Block (0, 0) makes the plan meanwhile.
  * For `store_kv` there are no query heads and no plan. */
 __global__ void __launch_bounds__(STORE_THREADS, 4) store_and_plan(const __grid_constant__ attention_args a) {
+    await_earlier_kernels();
     store_memory *memory = shared_memory<store_memory>();
     if (blockIdx.x == 0) {
         if (blockIdx.y == 0 && a.plan.counts) make_plan(a.plan, a.batch, &memory->tally);
@@ -323,6 +324,7 @@ template <int Dim> __device__ __forceinline__ void run_task(const attention_args
  * Order of addition: within a split, page by page from zero, as in warp_tile::attend; then the splits by `fold`,
  * first to last, from zero. A query's place in its tile, and the pages past its own, change nothing. */
 template <int Dim> __global__ void __launch_bounds__(SM_THREADS) attend(const __grid_constant__ attention_args a) {
+    await_earlier_kernels();
     attend_header &h = *shared_memory<attend_header>();
     if (threadIdx.x == 0)
         h.totals = a.totals ? a.totals + (size_t)blockIdx.x * a.plan.tile_queries * (Dim / 4)
@@ -342,6 +344,7 @@ template <int Dim> __global__ void __launch_bounds__(SM_THREADS) attend(const __
  * and loads many slots at a time because the fold itself is serial. */
 __global__ void __launch_bounds__(MERGE_THREADS) merge(const __grid_constant__ attention_args a) {
     constexpr int BATCH = 32;
+    await_earlier_kernels();
     int dim = a.shape.head_dim, row_width = a.shape.n_heads * dim;
     int n_elements = a.plan.counts->n_spread_rows * row_width; /* Fewer than the slots hold. */
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n_elements; i += gridDim.x * blockDim.x) {
@@ -451,8 +454,8 @@ attention_args store_args(const op_shape *shape, op_attention_shape heads, op_ac
 
 void launch_store(cudaStream_t stream, const attention_args &a) {
     int row_threads = (a.shape.n_heads + 2 * a.shape.n_kv_heads) * a.shape.head_dim / 8;
-    launch(store_and_plan, dim3(1 + a.batch.n_rows, DIV_UP(row_threads, STORE_THREADS)), STORE_THREADS,
-           sizeof(store_memory), stream, a);
+    launch_early(store_and_plan, dim3(1 + a.batch.n_rows, DIV_UP(row_threads, STORE_THREADS)), STORE_THREADS,
+                 sizeof(store_memory), stream, a);
 }
 
 } // namespace
@@ -498,6 +501,6 @@ void cuda_attention(cudaStream_t stream, void *scratch, const op_shape *shape, i
 
     size_t merge_blocks = DIV_UP((size_t)batch->n_rows * heads->n_heads * dim, MERGE_THREADS);
     launch_store(stream, a);
-    launch(attend_for(dim), a.plan.n_blocks, config.n_warps * WARP, config.shared_bytes, stream, a);
-    launch(merge, MIN(merge_blocks, (size_t)4 * n_sms), MERGE_THREADS, 0, stream, a);
+    launch_early(attend_for(dim), a.plan.n_blocks, config.n_warps * WARP, config.shared_bytes, stream, a);
+    launch_early(merge, MIN(merge_blocks, (size_t)4 * n_sms), MERGE_THREADS, 0, stream, a);
 }

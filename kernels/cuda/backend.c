@@ -179,6 +179,7 @@ __attribute__((visibility("default"))) const op_backend *op_backend_cuda(void) {
         .wait = cuda_wait,
         .capture = cuda_capture,
         .replay = cuda_replay,
+        .graph_rows = cuda_graph_rows,
         .embed = embed,
         .add_norm = add_norm,
         .partial = cuda_partial,
@@ -190,6 +191,7 @@ __attribute__((visibility("default"))) const op_backend *op_backend_cuda(void) {
         .sample = sample,
         .accept = accept,
         .draft_next = draft_next,
+        .draft_logits = cuda_draft_logits,
         .draft_stem = draft_stem,
         .store_kv = store_kv,
     };

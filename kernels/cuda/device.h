@@ -23,6 +23,7 @@ typedef struct {
     int n_threads;
     cuda_ranks *ranks; /* NULL unless it has joined. */
     bool library_fp8;  /* The card and the library have block-scaled FP8. */
+    bool holds_fp8;    /* The library has some matrix in it. */
     char numerics[sizeof((op_info *)0)->numerics];
     op_shape shape; /* This and the rest are set by `prepare`. */
     void *scratch;  /* Any operation may use it, and none finds it as it left it. */

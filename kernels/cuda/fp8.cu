@@ -14,6 +14,7 @@ __device__ uint32_t four_codes(const float *v, float scale) {
 
 /* A grid of rows by pieces of a row. A thread has eight values, so a warp has two whole blocks or none. */
 __global__ void quantise(uint2 *codes, float *scales, const bf16 *x, int n_rows, int k) {
+    await_earlier_kernels();
     int row = blockIdx.x, column = 8 * (blockIdx.y * THREADS + threadIdx.x);
     if (column >= k) return;
     size_t at = (size_t)row * k + column;
@@ -30,6 +31,6 @@ __global__ void quantise(uint2 *codes, float *scales, const bf16 *x, int n_rows,
 
 void cuda_fp8_quantise(cudaStream_t stream, void *to, const void *x, int n_rows, int k) {
     int n_padded = cuda_fp8_rows(n_rows);
-    launch(quantise, dim3(n_padded, DIV_UP(k, 8 * THREADS)), THREADS, 0, stream, (uint2 *)to,
-           (float *)((char *)to + (size_t)n_padded * k), (const bf16 *)x, n_rows, k);
+    launch_early(quantise, dim3(n_padded, DIV_UP(k, 8 * THREADS)), THREADS, 0, stream, (uint2 *)to,
+                 (float *)((char *)to + (size_t)n_padded * k), (const bf16 *)x, n_rows, k);
 }

@@ -1,5 +1,5 @@
 /* Gated DeltaNet in its recurrent form: `precompute` does all that is independent from row to row, `recur` runs the
- * delta rule, and the gated norm follows, inside `recur` when a block holds a whole head.
+ * delta rule, and the gated norm follows, inside `recur` unless a long sequence's heads are divided among blocks.
  *
  * y is the working space for a head's values: it holds v, then o, then the result, each rounded to BF16.
  *
@@ -45,6 +45,7 @@ struct gdn_args {
     float *keys;         /* [slots][k_heads][q, k][k_dim] */
     gdn_gates *gates;    /* [slots][v_heads] */
     bf16 *replay_values; /* What y is to the batch's rows, for the log's. */
+    int *arrivals;       /* [n_seqs][v_heads]: the blocks that are done with a divided head. NULL if none count. */
 };
 
 /* The convolution's history follows the heads, in units of their size. */
@@ -173,6 +174,9 @@ __global__ void __launch_bounds__(ROW_THREADS) precompute(const __grid_constant_
     float8 weights[OP_CONV_TAPS];
 #pragma unroll
     for (int tap = 0; tap < OP_CONV_TAPS; tap++) weights[tap] = load8(a.layer.conv + tap * a.channels + channel);
+    await_earlier_kernels();
+    if (a.arrivals && blockIdx.x == 0 && blockIdx.y == 0)
+        for (int i = threadIdx.x; i < a.batch.n_seqs * a.shape.v_heads; i += ROW_THREADS) a.arrivals[i] = 0;
     visit_rows(a, [&](const op_seq &seq, int row) {
         const seq_rows rows(a, seq);
         if (blockIdx.y == gridDim.y - 1)
@@ -310,6 +314,17 @@ __device__ __forceinline__ int rows_at_save(const op_seq &seq, int save) {
     return save < seq.n_saves ? seq.saves[save].n_rows : INT32_MAX;
 }
 
+/* True in the last of a head's blocks to call it, which then sees what the others wrote before a barrier. */
+__device__ __forceinline__ bool finishes_head(const gdn_args &a, const op_seq &seq, int head) {
+    int n_arrived = 0;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        n_arrived = 1 + atomicAdd(a.arrivals + (&seq - a.batch.seqs) * a.shape.v_heads + head, 1);
+        __threadfence();
+    }
+    return __syncthreads_or(n_arrived * a.block_columns == a.shape.v_dim);
+}
+
 /* Each lane writes the very elements of S that it read, so a save in place needs no ordering. */
 template <int KeyDim, bool Long>
 __device__ __forceinline__ void run_columns(const gdn_args &a, const op_seq &seq, int head, int first_column) {
@@ -350,7 +365,7 @@ __device__ __forceinline__ void run_columns(const gdn_args &a, const op_seq &seq
     }
 
     __syncthreads(); /* The tiles are free, and the block's o is written. */
-    if (a.block_columns < a.shape.v_dim) return;
+    if (a.block_columns < a.shape.v_dim && (Long || !finishes_head(a, seq, head))) return;
     int head_lanes = a.shape.v_dim / 8;
     for (int first = threadIdx.x / WARP * WARP / head_lanes; first < n_rows; first += blockDim.x / head_lanes) {
         int row = first + threadIdx.x % WARP / head_lanes;
@@ -377,12 +392,14 @@ __device__ __forceinline__ void save_history(const gdn_args &a, const op_seq &se
  * else a share of the saves of the convolution's history.
  * Order of addition: a lane adds its rows of S in rising order, and sum_rows adds the lanes. Columns never meet.
  *
- * Short sequences are bound by moving their states: there is a block for each task, which is a whole head. A Long one
- * is bound by instruction issue, so one block on each multiprocessor takes tasks in turn, with a warp to each of the
- * four schedulers and the registers to overlap one row with the next. The bits are the same. */
+ * Short sequences are bound by moving their states: there is a block for each task, which is a whole head if that
+ * fills the card. A Long one is bound by instruction issue, so one block on each multiprocessor takes tasks in turn,
+ * with a warp to each of the four schedulers and the registers to overlap one row with the next. The bits are the same.
+ */
 template <int KeyDim, bool Long>
 __global__ void __launch_bounds__((Long ? LONG_COLUMNS : MAX_DIM) / WARP_COLUMNS * WARP, Long ? 1 : 2)
     recur(const __grid_constant__ gdn_args a) {
+    await_earlier_kernels();
     int seq_tasks = a.state_tasks + a.history_tasks, index = blockIdx.x;
     do {
         const op_seq &seq = a.batch.seqs[index / seq_tasks];
@@ -402,7 +419,16 @@ template <int KeyDim>
 void launch_recur(bool is_long, int n_blocks, int n_threads, cudaStream_t stream, const gdn_args &a) {
     constexpr size_t SHARED_BYTES = 2 * TILE_ROWS * sizeof(row_inputs<KeyDim>);
     static_assert(SHARED_BYTES <= 48 * KIB, "More would need allow_shared.");
-    launch(is_long ? recur<KeyDim, true> : recur<KeyDim, false>, n_blocks, n_threads, SHARED_BYTES, stream, a);
+    if (is_long) /* On an idle card, so that each block gets a multiprocessor of its own. */
+        launch(recur<KeyDim, true>, n_blocks, n_threads, SHARED_BYTES, stream, a);
+    else
+        launch_early(recur<KeyDim, false>, n_blocks, n_threads, SHARED_BYTES, stream, a);
+}
+
+int short_columns(const op_gdn_shape *g, int n_seqs, int n_sms) {
+    int columns = g->v_dim;
+    while (columns > cuda_tuned()->gdn_fewest_columns && n_seqs * g->v_heads * g->v_dim < n_sms * columns) columns /= 2;
+    return columns;
 }
 
 bool supported(int dim) { return dim == 32 || dim == 64 || dim == 128; }
@@ -412,6 +438,11 @@ size_t gates_bytes(const op_shape *shape) { return sizeof(gdn_gates) * count_slo
 
 size_t keys_bytes(const op_shape *shape) {
     return sizeof(float) * count_slots(shape) * 2 * shape->gdn.k_heads * shape->gdn.k_dim;
+}
+
+size_t arrivals_at(const op_shape *shape) {
+    return keys_bytes(shape) + gates_bytes(shape) +
+           sizeof(bf16) * 2 * shape->max_draft_rows * shape->gdn.v_heads * shape->gdn.v_dim;
 }
 
 gdn_args make_args(void *scratch, const op_shape *shape, op_act *y, const op_act *x, const op_gdn_layer *layer,
@@ -440,8 +471,7 @@ gdn_args make_args(void *scratch, const op_shape *shape, op_act *y, const op_act
 } // namespace
 
 size_t cuda_gdn_scratch_bytes(const op_shape *shape) {
-    return keys_bytes(shape) + gates_bytes(shape) +
-           sizeof(bf16) * 2 * shape->max_draft_rows * shape->gdn.v_heads * shape->gdn.v_dim;
+    return arrivals_at(shape) + sizeof(int) * shape->max_seqs * shape->gdn.v_heads;
 }
 
 bool cuda_gdn_prepare(const op_shape *shape, errmsg *err) {
@@ -456,16 +486,19 @@ void cuda_gdn(cudaStream_t stream, void *scratch, const op_shape *shape, int n_s
               const op_gdn_layer *layer, const op_batch *batch) {
     const op_gdn_shape *g = &shape->gdn;
     gdn_args a = make_args(scratch, shape, y, x, layer, batch);
+    /* The few blocks of a long step move a state more slowly, which costs about as much as they gain on 4 rows. */
+    bool is_long = batch->max_seq_rows > TILE_ROWS + 4 * batch->n_seqs;
+    a.block_columns = is_long ? MIN(g->v_dim, LONG_COLUMNS) : short_columns(g, batch->n_seqs, n_sms);
+    bool divided = a.block_columns < g->v_dim;
+    if (divided && !is_long) a.arrivals = reinterpret_cast<int *>(static_cast<char *>(scratch) + arrivals_at(shape));
+
     a.block_rows = MIN(DIV_UP(batch->n_rows, n_sms), 8);
     a.row_blocks = DIV_UP(batch->n_rows, a.block_rows);
     a.replay_blocks = MIN(DIV_UP(batch->n_replay_rows, MAX(batch->n_seqs, 1) * a.block_rows), OP_MAX_DRAFTS);
     int channel_blocks = DIV_UP(a.channels / 8, ROW_THREADS);
-    launch(precompute, dim3(a.row_blocks + batch->n_seqs * a.replay_blocks, channel_blocks + 1), ROW_THREADS, 0, stream,
-           a);
+    launch_early(precompute, dim3(a.row_blocks + batch->n_seqs * a.replay_blocks, channel_blocks + 1), ROW_THREADS, 0,
+                 stream, a);
 
-    /* The few blocks of a long step move a state more slowly, which costs about as much as they gain on 4 rows. */
-    bool is_long = batch->max_seq_rows > TILE_ROWS + 4 * batch->n_seqs;
-    a.block_columns = is_long ? MIN(g->v_dim, LONG_COLUMNS) : g->v_dim;
     int n_threads = a.block_columns / WARP_COLUMNS * WARP, row_width = g->v_heads * g->v_dim;
     a.state_tasks = row_width / a.block_columns;
     a.history_tasks = DIV_UP(a.channels / 8, n_threads);
@@ -473,6 +506,6 @@ void cuda_gdn(cudaStream_t stream, void *scratch, const op_shape *shape, int n_s
     auto launch_for_dim = g->k_dim == 128 ? launch_recur<128> : g->k_dim == 64 ? launch_recur<64> : launch_recur<32>;
     launch_for_dim(is_long, is_long ? MIN(n_tasks, n_sms) : n_tasks, n_threads, stream, a);
 
-    if (a.block_columns < g->v_dim)
+    if (divided && is_long)
         launch(normalise, dim3(batch->n_rows, DIV_UP(row_width / 8, ROW_THREADS)), ROW_THREADS, 0, stream, a);
 }

@@ -5,6 +5,8 @@
  * reach every barrier with the whole block and every shuffle with the whole warp. */
 #pragma once
 
+#include "kernels/cuda/tuning.h"
+
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
@@ -19,16 +21,49 @@ extern "C" {
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
-/* Queues a kernel. A failure is left for cudaGetLastError, which the host code reads after each operation. */
 template <typename... Params, typename... Args>
-static inline void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
-                          Args... args) {
+static inline void launch_as(bool early, void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes,
+                             cudaStream_t stream, Args... args) {
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config = {};
+    config.attrs = &overlap;
+    config.numAttrs = early;
     config.gridDim = grid;
     config.blockDim = block;
     config.dynamicSmemBytes = shared_bytes;
     config.stream = stream;
     cudaLaunchKernelEx(&config, kernel, args...);
+}
+
+/* Queues a kernel. A failure is left for cudaGetLastError, which the host code reads after each operation. */
+template <typename... Params, typename... Args>
+static inline void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
+                          Args... args) {
+    launch_as(false, kernel, grid, block, shared_bytes, stream, args...);
+}
+
+/* The same, but its blocks may start while the kernel before it runs (programmatic dependent launch). Every thread
+ * calls await_earlier_kernels before it writes, reads what any kernel writes in a step, or returns.
+ * That needs code compiled for sm_90 or later, and graphs keep the overlap from CUDA 12.3 on. */
+template <typename... Params, typename... Args>
+static inline void launch_early(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes,
+                                cudaStream_t stream, Args... args) {
+    cudaFuncAttributes code = {};
+    int driver = 0;
+    cudaFuncGetAttributes(&code, kernel);
+    cudaDriverGetVersion(&driver);
+    bool can = code.ptxVersion >= 90 && MIN(driver, CUDART_VERSION) >= 12030;
+    launch_as(can && cuda_tuned()->early_launch, kernel, grid, block, shared_bytes, stream, args...);
+}
+
+/* Also lets the next kernel start, so that no more than one waits at a time. It does nothing after a plain launch. */
+static __device__ __forceinline__ void await_earlier_kernels() {
+#if !defined(__CUDACC__) || __CUDA_ARCH__ >= 900
+    cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();
+#endif
 }
 
 /* A kernel needs this once, at start-up, to take more than 48 KiB. Every card from sm_80 on allows 99 KiB. */

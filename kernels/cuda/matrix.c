@@ -21,8 +21,8 @@ typedef struct {
 
 /* ---- Scratch: partial sums, a product on its way to y, and quantised x. Planning may use all of it. ---- */
 
-static void *product_scratch(const cuda_device *d) { return (char *)d->scratch + PACKED_SCRATCH_BYTES; }
-static size_t scratch_for(cuda_gemm_shape product) { return PACKED_SCRATCH_BYTES + cuda_gemm_scratch_bytes(product); }
+static void *product_scratch(const cuda_device *d) { return (char *)d->scratch + packed_scratch_bytes(); }
+static size_t scratch_for(cuda_gemm_shape product) { return packed_scratch_bytes() + cuda_gemm_scratch_bytes(product); }
 
 static cuda_gemm_shape product_of(const op_shape *shape, op_matrix_kind kind, int n, int k) {
     if (kind == OP_MATRIX_VOCAB) return (cuda_gemm_shape){n, k, OP_F32, MAX(shape->max_samples, 1), n, false};
@@ -30,7 +30,7 @@ static cuda_gemm_shape product_of(const op_shape *shape, op_matrix_kind kind, in
 }
 
 size_t cuda_matrix_scratch_bytes(const op_shape *shape) {
-    const size_t fewest = PACKED_SCRATCH_BYTES + 2 * MIB;
+    const size_t fewest = packed_scratch_bytes() + 2 * MIB;
     int widest = MAX(2 * shape->intermediate, MAX(op_attention_width(&shape->attention), op_gdn_width(&shape->gdn)));
     cuda_gemm_shape layer = product_of(shape, OP_MATRIX_PLAIN, widest, shape->hidden);
     layer.fp8 = true;
@@ -48,7 +48,7 @@ static bool fit_to_scratch(const cuda_device *d, cuda_gemm_shape *product, errms
 
 bool cuda_matrix_prepare(cuda_device *d, errmsg *err) {
     d->packing = (packed_workspace){.n_sms = d->n_sms, .scratch = d->scratch};
-    return (d->packing.arrivals = cuda_alloc((op_device *)d, PACKED_WARPS * sizeof(int), err)) &&
+    return (d->packing.arrivals = cuda_alloc((op_device *)d, cuda_tuned()->split_warps * sizeof(int), err)) &&
            packed_prepare_kernels(&d->packing, err) && (d->gemm = cuda_gemm_new(d, err)) &&
            (d->staging = cuda_staging_new(d, d->n_threads, err));
 }
@@ -116,6 +116,7 @@ static bool load(cuda_device *d, matrix *m, const op_matrix_desc *desc, errmsg *
         cuda_staging_send(d->staging, m->w, desc);
         return true;
     }
+    d->holds_fp8 |= m->shape.fp8;
     if (m->plan) cuda_staging_send_fp8(d->staging, m->w, desc, m->shape.n);
     op_matrix_desc rest = parts_after(desc, m->shape.n);
     packed_plan(&m->packed, &rest);
@@ -130,7 +131,9 @@ op_matrix *cuda_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *e
     matrix *m = cuda_keep(d, sizeof *m);
     m->glu = desc->kind == OP_MATRIX_GLU;
     m->shape = product_of(&d->shape, desc->kind, desc->n, desc->k);
-    if (is_quantised(desc)) {
+    if (desc->n < cuda_tuned()->library_fewest_outputs) {
+        m->shape.n = 0;
+    } else if (is_quantised(desc)) {
         m->shape.n = library_fp8_rows(d, desc);
         m->shape.fp8 = m->shape.n > 0;
     }
@@ -144,27 +147,45 @@ op_matrix *cuda_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *e
 
 /* ---- Operations ---- */
 
-static void multiply_slice(cuda_device *d, const matrix *m, void *y, const op_act *x, int n_rows) {
+/* Other counts cost an FP8 product a copy. Ranks pad nothing, since they must agree and their matrices differ. */
+int cuda_graph_rows(op_device *dev, int n_rows) {
+    const cuda_device *d = cuda_of(dev);
+    return d->holds_fp8 && !d->ranks ? cuda_fp8_rows(n_rows) : n_rows;
+}
+
+static void multiply_slice(cuda_device *d, const matrix *m, void *y, const op_act *x, int n_rows,
+                           const uint8_t *shortlist) {
     bool needs_glu = m->glu && !m->packed.segments[0].glu;
     bool padded = m->shape.fp8 && cuda_fp8_rows(n_rows) > n_rows;
     void *product = needs_glu || padded ? product_scratch(d) : y;
     if (m->plan) cuda_gemm_run(d->gemm, m->plan, product, x, m->w, n_rows);
     if (m->packed.n_segments)
-        packed_matmul(d->stream, &d->packing, (uint16_t *)product + m->shape.n, x, &m->packed, n_rows);
+        packed_matmul(d->stream, &d->packing, (uint16_t *)product + m->shape.n, x, &m->packed, n_rows, shortlist);
     if (needs_glu)
         cuda_glu(d->stream, y, product, m->shape.y_width / 2, n_rows);
     else if (padded)
         cuda_copy_rows(d->stream, y, product, m->shape.y_width, n_rows);
 }
 
-void cuda_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
+static void multiply(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows,
+                     const uint8_t *shortlist) {
     cuda_device *d = cuda_of(dev);
     const matrix *m = (const matrix *)w;
     size_t row_bytes = op_type_bytes(m->shape.y_type) * m->shape.y_width / (m->glu ? 2 : 1);
     for (int first = 0; first < n_rows; first += m->shape.max_rows)
         multiply_slice(d, m, (char *)y + first * row_bytes, (const uint16_t *)x + (size_t)first * m->shape.k,
-                       MIN(n_rows - first, m->shape.max_rows));
+                       MIN(n_rows - first, m->shape.max_rows), shortlist);
     cuda_ok(d, cudaGetLastError(), "launching matmul");
+}
+
+void cuda_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
+    multiply(dev, y, x, w, n_rows, NULL);
+}
+
+/* The library skips nothing, but a drafter's matrix is quantised wherever its shape allows. */
+void cuda_draft_logits(op_device *dev, float *y, const op_act *x, const op_matrix *w, int n_rows,
+                       const uint8_t *shortlist) {
+    multiply(dev, y, x, w, n_rows, shortlist);
 }
 
 void cuda_matrix_embed(cuda_device *d, float *y, const op_matrix *table, const uint32_t *tokens, int n_rows) {

@@ -9,7 +9,10 @@ bool cuda_matrix_prepare(cuda_device *d, errmsg *err); /* Once the device has it
 /* These have the contracts of the op_backend members of the same names. */
 uint64_t cuda_matrix_bytes(op_device *dev, const op_matrix_desc *desc);
 op_matrix *cuda_matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *err);
+int cuda_graph_rows(op_device *dev, int n_rows);
 void cuda_matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows);
+void cuda_draft_logits(op_device *dev, float *y, const op_act *x, const op_matrix *w, int n_rows,
+                       const uint8_t *shortlist);
 
 /* Queues y[r] = table[tokens[r]], for one row or more. */
 void cuda_matrix_embed(cuda_device *d, float *y, const op_matrix *table, const uint32_t *tokens, int n_rows);

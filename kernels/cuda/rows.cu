@@ -12,10 +12,11 @@ __device__ int map_column() { return 8 * (blockIdx.y * MAP_THREADS + threadIdx.x
 
 template <typename... Params, typename... Args>
 void launch_map(void (*kernel)(int, Params...), cudaStream_t stream, int n_rows, int width, Args... args) {
-    launch(kernel, dim3(n_rows, DIV_UP(width, 8 * MAP_THREADS)), MAP_THREADS, 0, stream, width, args...);
+    launch_early(kernel, dim3(n_rows, DIV_UP(width, 8 * MAP_THREADS)), MAP_THREADS, 0, stream, width, args...);
 }
 
 __global__ void embed(int width, float *residual, const bf16 *table, const uint32_t *tokens) {
+    await_earlier_kernels();
     size_t row = blockIdx.x;
     int i = map_column();
     if (i < width) store8(residual + row * width + i, load8(table + (size_t)tokens[row] * width + i));
@@ -23,6 +24,7 @@ __global__ void embed(int width, float *residual, const bf16 *table, const uint3
 
 /* With no samples, each row is its own source. */
 __global__ void gather(int width, bf16 *y, const bf16 *x, const op_sample *samples) {
+    await_earlier_kernels();
     int from = samples ? samples[blockIdx.x].row : blockIdx.x, i = map_column();
     if (i >= width) return;
     uint4 values = make_uint4(0, 0, 0, 0);
@@ -31,6 +33,7 @@ __global__ void gather(int width, bf16 *y, const bf16 *x, const op_sample *sampl
 }
 
 __global__ void glu(int width, bf16 *y, const bf16 *gate_up) {
+    await_earlier_kernels();
     size_t row = blockIdx.x;
     int i = map_column();
     if (i >= width) return;
@@ -48,6 +51,7 @@ __global__ void own_tokens(uint32_t *rows, const uint32_t *tokens, uint32_t firs
 }
 
 __global__ void keep_own_rows(int width, float *residual, const uint32_t *tokens, uint32_t first, uint32_t n_own) {
+    await_earlier_kernels();
     size_t row = blockIdx.x;
     int i = map_column();
     if (i < width && tokens[row] - first >= n_own) store8(residual + row * width + i, float8{});
@@ -118,6 +122,7 @@ __device__ __forceinline__ float8 add_to(float *residual, const float8 &delta) {
 
 __global__ void __launch_bounds__(NORM_THREADS)
     add_norm(bf16 *y, float *residual, const bf16 *delta, const float *weight, int width, float eps) {
+    await_earlier_kernels();
     size_t row = (size_t)blockIdx.x * width;
     norm_row(y + row, weight, width, eps, [&](int i) {
         return delta ? add_to(residual + row + i, load8(delta + row + i)) : load8(residual + row + i);
@@ -165,8 +170,8 @@ void cuda_glu(cudaStream_t stream, op_act *y, const op_act *gate_up, int width, 
 
 void cuda_add_norm(cudaStream_t stream, const op_shape *shape, op_act *y, float *residual, const op_act *delta,
                    const float *weight, int n_rows) {
-    launch(add_norm, n_rows, norm_threads(shape->hidden), WARP * sizeof(float), stream, (bf16 *)y, residual,
-           (const bf16 *)delta, weight, shape->hidden, shape->eps);
+    launch_early(add_norm, n_rows, norm_threads(shape->hidden), WARP * sizeof(float), stream, (bf16 *)y, residual,
+                 (const bf16 *)delta, weight, shape->hidden, shape->eps);
 }
 
 void cuda_add_shares(cudaStream_t stream, op_act *sum, cuda_shares shares) {

@@ -35,8 +35,8 @@ struct card {
         cudaStreamSynchronize(stream);
         return result;
     }
-    const int *run(void (*kernel)(int *, int), int argument) {
-        launch(kernel, 1, N, sizeof result, stream, data, argument);
+    const int *run(void (*kernel)(int *, int), int argument, bool early = false) {
+        launch_as(early, kernel, 1, N, sizeof result, stream, data, argument);
         return read();
     }
 };
@@ -54,6 +54,10 @@ __global__ void write_shared(int *, int offset) { shared_memory<int>()[threadIdx
 
 __global__ void barrier_for_some(int *, int n) {
     if ((int)threadIdx.x < n) __syncthreads();
+}
+
+__global__ void wait_for_some(int *, int n) {
+    if ((int)threadIdx.x < n) await_earlier_kernels();
 }
 
 __global__ void two_barriers(int *, int n) {
@@ -105,6 +109,11 @@ void assert_dies(const std::function<void()> &mistake, const char *text) {
 
 void assert_dies(void (*kernel)(int *, int), int argument, const char *text) {
     assert_dies([=] { card().run(kernel, argument); }, text);
+}
+
+TEST(every_thread_of_an_early_launch_must_wait) {
+    card().run(wait_for_some, N, true);
+    assert_dies([] { card().run(wait_for_some, N - 1, true); }, "without waiting");
 }
 
 TEST(a_missing_barrier_gives_wrong_results) {
@@ -228,6 +237,7 @@ TEST(misuse_of_nccl_is_fatal) {
 int main() {
     const CMUnitTest tests[] = {
         cmocka_unit_test(a_missing_barrier_gives_wrong_results),
+        cmocka_unit_test(every_thread_of_an_early_launch_must_wait),
         cmocka_unit_test(an_overrun_is_fatal),
         cmocka_unit_test(divergence_is_fatal),
         cmocka_unit_test(collectives_follow_the_programming_guide),

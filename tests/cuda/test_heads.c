@@ -27,9 +27,13 @@ TEST(attention_past_longer_splits) {
     if (!check("attention", heads, (op_gdn_shape){0}, EMULATED ? 1100 : 4200, &err)) fail_msg("%s", err.text);
 }
 
+/* The emulated card has 4 multiprocessors, so it divides the last shape's head among 1, 2 or 4 blocks. */
 TEST(gdn_head_sizes) {
-    const op_gdn_shape shapes[] = {
-        {3, 3, 128, 128, false}, {2, 4, 64, 64, true}, {1, 5, 32, 128, false}, {3, 3, 128, 32, false}};
+    const op_gdn_shape shapes[] = {{3, 3, 128, 128, false},
+                                   {2, 4, 64, 64, true},
+                                   {1, 5, 32, 128, false},
+                                   {3, 3, 128, 32, false},
+                                   {1, 1, 32, 128, false}};
     errmsg err;
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
         if (!check_gdn(shapes[i], &err)) fail_msg("shape %zu: %s", i, err.text);

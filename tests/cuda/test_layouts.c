@@ -120,6 +120,36 @@ TEST(many_blocks_give_the_same_bits) {
     assert_multiplies(OP_MATRIX_VOCAB, (weight_layout){LAYOUT_INT4, 128, OP_F16}, 304, 1152, 130, 5e-5);
 }
 
+/* The second part starts within a run, k is split, and the list leaves whole blocks, and single warps, with no work. */
+TEST(a_shortlist_changes_no_listed_logit) {
+    enum { FIRST = 168, N = 304, K = 1024 };
+    static const uint8_t listed[N / OP_ALIGN] = {[9] = 1, [12] = 1, [18] = 1};
+    weight_layout layout = layout_of(LAYOUT_INT4);
+    op_matrix_desc desc = {
+        OP_MATRIX_VOCAB, N, K, 2, {random_part(layout, FIRST, 1), random_part(layout, N - FIRST, 2)}};
+    op_matrix *m;
+    SUCCEEDS(m = cuda->matrix_new(dev, &desc, &err));
+    const size_t counts[] = {1, EMULATED ? 9 : MAX_ROWS};
+    uint16_t *values = exact_rows((size_t)MAX_ROWS * K), *x = allocate(sizeof *x * MAX_ROWS * K);
+    uint8_t *shortlist = allocate(sizeof listed);
+    cuda->upload(dev, x, values, sizeof *x * MAX_ROWS * K);
+    cuda->upload(dev, shortlist, listed, sizeof listed);
+    for (const size_t *n_rows = counts; n_rows < counts + COUNT_OF(counts); n_rows++) {
+        size_t n = *n_rows * N, n_skipped = 0;
+        float *y = allocate(2 * n * sizeof *y);
+        cuda->draft_logits(dev, y, x, m, (int)*n_rows, shortlist);
+        cuda->matmul(dev, y + n, x, m, (int)*n_rows);
+        float *some = fetch(y, 2 * n * sizeof *y), *all = some + n;
+        for (size_t i = 0; i < n; i++) {
+            n_skipped += some[i] == OP_UNLIKELY;
+            assert_true(some[i] == all[i] || (some[i] == OP_UNLIKELY && !listed[i % N / OP_ALIGN]));
+        }
+        assert_int_equal(n_skipped, *n_rows * (128 + 8 + 32));
+        free(some);
+    }
+    free(values);
+}
+
 TEST(weights_take_about_their_file_size) {
     enum { N = 8192, K = 8192 };
     static const double file_bits[LAYOUT_KINDS] = {
@@ -210,6 +240,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         ON_DEVICE(no_weight_is_rounded),
         ON_DEVICE(many_blocks_give_the_same_bits),
+        ON_DEVICE(a_shortlist_changes_no_listed_logit),
         ON_DEVICE(weights_take_about_their_file_size),
         ON_DEVICE(a_table_that_loads_in_several_batches_is_exact),
 #if EMULATED

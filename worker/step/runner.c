@@ -84,6 +84,7 @@ static bool capture(runner *r, int n_seqs, int level, errmsg *err) {
     int n_drafts = level ? MIN(most_drafts, MAX(level * n_seqs, OP_MAX_DRAFTS)) : 0;
     int n_rows = MIN(limits->max_rows, n_seqs + n_drafts), depth = r->w->has_mtp ? level : 0;
     round_shape shape = {n_seqs, n_rows, n_rows, level ? 1 + OP_MAX_DRAFTS : 1, most_drafts, OP_USUAL_TOP_K, depth};
+    shape.n_rows = MIN(limits->max_rows, r->dev->ops->graph_rows(r->dev->handle, n_rows));
     set_shape(r, shape);
     int id = r->dev->ops->capture(r->dev->handle, queue_round, r, err);
     vec_push(&r->graphs, (graph){shape, id});
@@ -109,7 +110,7 @@ static const graph *find_graph(const runner *r, const sched_batch *plan, round_s
     if (plan->n_rows != plan->n_items + plan->n_draft_rows) return NULL;
     for (const graph *g = r->graphs.at; g && g < r->graphs.at + r->graphs.n; g++) {
         const round_shape *s = &g->shape;
-        if (s->n_seqs >= need.n_seqs && s->n_rows >= need.n_rows && s->max_seq_rows >= need.max_seq_rows &&
+        if (s->n_seqs >= need.n_seqs && s->n_samples >= need.n_rows && s->max_seq_rows >= need.max_seq_rows &&
             s->max_top_k >= need.max_top_k && s->depth >= need.depth)
             return g;
     }

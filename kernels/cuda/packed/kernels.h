@@ -5,6 +5,7 @@
  * are consecutive rows, or the same rows of gate and up. Padding rows and columns are zero weights. */
 #pragma once
 
+#include "kernels/cuda/tuning.h"
 #include "kernels/ops.h"
 
 #include <cuda_runtime_api.h>
@@ -16,11 +17,13 @@ extern "C" {
 enum {
     PACKED_TILE_ROWS = 16,
     PACKED_STRIP_ROWS = 32,
-    PACKED_STEP = 128,   /* Columns of a tile. */
-    PACKED_WARPS = 1584, /* Splitting k gives up to this many warps: 12 on each of 132 multiprocessors. */
+    PACKED_STEP = 128, /* Columns of a tile. */
     PACKED_SPLIT_ROWS = 64,
-    PACKED_SCRATCH_BYTES = PACKED_WARPS * PACKED_STRIP_ROWS * PACKED_SPLIT_ROWS * sizeof(float),
 };
+
+static inline size_t packed_scratch_bytes(void) {
+    return sizeof(float) * cuda_tuned()->split_warps * PACKED_STRIP_ROWS * PACKED_SPLIT_ROWS;
+}
 
 typedef struct {
     layout_kind kind; /* LAYOUT_PLAIN is BF16. */
@@ -54,8 +57,8 @@ typedef struct {
 /* What products need of the device. */
 typedef struct {
     int n_sms, max_shared_bytes;
-    void *scratch; /* PACKED_SCRATCH_BYTES */
-    int *arrivals; /* [PACKED_WARPS], zero between launches. */
+    void *scratch; /* Of packed_scratch_bytes. */
+    int *arrivals; /* [split_warps], zero between launches. */
 } packed_workspace;
 
 /* Some rows of a part, unpacked on the device. The codes of a plain part are its BF16 values. */
@@ -70,8 +73,9 @@ bool packed_prepare_kernels(packed_workspace *workspace, errmsg *err); /* Sets m
 /* Each queues work for one row or more. */
 void packed_store(cudaStream_t stream, const packed_matrix *w, int segment, const packed_source *source);
 void packed_embed(cudaStream_t stream, float *y, const packed_matrix *table, const uint32_t *tokens, int n_rows);
+/* shortlist is NULL, or as for draft_logits. No kernel that is still queued may write it, or w. */
 void packed_matmul(cudaStream_t stream, const packed_workspace *workspace, void *y, const void *x,
-                   const packed_matrix *w, int n_rows);
+                   const packed_matrix *w, int n_rows, const uint8_t *shortlist);
 
 #ifdef __cplusplus
 }

@@ -6,7 +6,8 @@
  * its sum of x. The splits' sums are added first to last. The splits depend on the matrix alone, so all the kernels
  * below give a row the same bits.
  *
- * A warp has one strip and a block shares its rows of x. Both arrive through a ring of stages, a step in each.
+ * A warp has one strip and a block shares its rows of x. Both arrive through a ring of stages, a step in each. The
+ * first stages' weights set out while the kernel before is still making x.
  *   Narrow kernels, for up to 64 rows: a block has one split, and a strip's last warp to finish adds the splits.
  *   The wide kernel, for prefill: a block has twice the strips, 64 of the rows, and all the splits in turn. */
 #include "kernels/cuda/packed/tile.cuh"
@@ -14,7 +15,6 @@
 namespace {
 
 constexpr int NARROW_WARPS = 4, WIDE_WARPS = 8, MAX_STAGES = 4, X_PIECES = PACKED_STEP / 8;
-constexpr int NARROW_SHARED_BYTES = 74 * 1024; /* Three blocks fit a multiprocessor of sm_90. */
 
 /* How a launch divides a segment. Fewer warps have strips where two stages would not fit otherwise. */
 struct share {
@@ -29,6 +29,7 @@ struct product {
     int n_rows;
     float4 *partials;
     int *arrivals;
+    const uint8_t *shortlist;
 };
 
 /* [tile of the strip][8 rows of x], as C fragments. */
@@ -228,8 +229,22 @@ PACKED_INLINE void write_outputs(sums<Octets> &sum, const product &p, const pack
         write_rows(sum, static_cast<bf16 *>(p.y) + at, p.w.width, p.n_rows - row, n_outputs);
 }
 
-/* ---- The kernel. Neighbouring blocks have the same strips: other splits of them if narrow, other rows if wide. ----
- */
+/* ---- Shortlists. A strip is skipped if none of its outputs is listed. ---- */
+
+PACKED_INLINE bool is_listed(const product &p, const packed_segment &s, int strip) {
+    int output = min(strip * PACKED_STRIP_ROWS + (int)threadIdx.x % WARP, s.n_outputs - 1);
+    return __any_sync(ALL_LANES, p.shortlist[(s.first_output + output) / OP_ALIGN]);
+}
+
+PACKED_INLINE void write_unlikely(const product &p, const packed_segment &s, int strip, int first_row, int end_row) {
+    int output = strip * PACKED_STRIP_ROWS + threadIdx.x % WARP;
+    if (output >= s.n_outputs) return;
+#pragma unroll 1
+    for (int row = first_row; row < end_row; row++)
+        static_cast<float *>(p.y)[(size_t)row * p.w.width + s.first_output + output] = OP_UNLIKELY;
+}
+
+/* ---- The kernel. Neighbouring blocks share strips: other splits of them if narrow, other rows if wide. ---- */
 
 template <int Octets, int Warps>
 __global__ void __launch_bounds__(Warps *WARP, Warps == WIDE_WARPS ? 1 : 3)
@@ -249,7 +264,8 @@ __global__ void __launch_bounds__(Warps *WARP, Warps == WIDE_WARPS ? 1 : 3)
     int split = WIDE ? 0 : block % n_neighbours, first_row = WIDE ? block % n_neighbours * ROWS : 0;
     int first_step = split * n_steps / n_splits, end = WIDE ? n_steps : (split + 1) * n_steps / n_splits;
     int n_rows = p.n_rows - first_row;
-    bool busy = warp < mine.strips_per_block && strip < s.n_strips;
+    bool has_strip = warp < mine.strips_per_block && strip < s.n_strips;
+    bool busy = has_strip && (!p.shortlist || is_listed(p, s, strip));
 
     int n_pieces = 2 * f.tile_bytes / 16, stage_pieces = ROWS * X_PIECES + mine.strips_per_block * n_pieces;
     int tiles_at = ROWS * X_PIECES + warp * n_pieces;
@@ -257,25 +273,36 @@ __global__ void __launch_bounds__(Warps *WARP, Warps == WIDE_WARPS ? 1 : 3)
         reinterpret_cast<const uint4 *>(s.strips) + ((size_t)strip * n_steps + first_step) * n_pieces + lane;
     const bf16 *x = p.x + (size_t)first_row * p.w.k;
     auto stage = [&](int slot) { return shared_memory<uint4>() + slot * stage_pieces; };
-    auto fetch = [&](int slot, int step) {
+    auto fetch_weights = [&](int slot) {
+        if (busy) fetch_tiles(stage(slot) + tiles_at + lane, stream, n_pieces - lane);
+        stream += n_pieces;
+    };
+    auto fetch = [&](int slot, int step, bool with_weights) {
         if (step < end) {
-            if (busy) fetch_tiles(stage(slot) + tiles_at + lane, stream, n_pieces - lane);
-            stream += n_pieces;
+            if (with_weights) fetch_weights(slot);
             fetch_x<Octets, Warps>(stage(slot), x, p.w.k, n_rows, step);
         }
         ptx_cp_async_commit();
     };
 
+#pragma unroll 1
+    for (int i = 0; i < min(mine.n_stages - 1, end - first_step); i++) fetch_weights(i);
+    await_earlier_kernels();
+    if (p.shortlist) {
+        if (has_strip && !busy && split == 0) write_unlikely(p, s, strip, first_row, first_row + min(n_rows, ROWS));
+        if (!__syncthreads_or(busy)) return;
+    }
+
     sums<Octets> sum, total;
     sum.clear();
     total.clear();
 #pragma unroll 1
-    for (int i = 0; i < mine.n_stages - 1; i++) fetch(i, first_step + i);
+    for (int i = 0; i < mine.n_stages - 1; i++) fetch(i, first_step + i, false);
     with_layout(f, [&](auto half) {
 #pragma unroll 1
         for (int step = first_step, slot = 0, split_end = n_steps / n_splits; step < end; step++) {
             await_oldest(mine.n_stages);
-            fetch((slot ? slot : mine.n_stages) - 1, step + mine.n_stages - 1);
+            fetch((slot ? slot : mine.n_stages) - 1, step + mine.n_stages - 1, true);
             const char *tiles = reinterpret_cast<const char *>(stage(slot) + tiles_at);
             if (busy) multiply_step<decltype(half)>(sum, f, tiles, stage(slot), n_rows);
             slot = slot + 1 == mine.n_stages ? 0 : slot + 1;
@@ -308,12 +335,17 @@ void launch_product(cudaStream_t stream, const variant &v, int max_shared_bytes,
         const packed_segment &s = p.w.segments[i];
         int step_bytes = 2 * s.format.tile_bytes;
         int strips = MIN(MIN(v.n_warps, s.n_strips), (max_shared_bytes / 2 - x_bytes) / step_bytes);
-        int stage_bytes = x_bytes + strips * step_bytes, n_stages = MIN(max_shared_bytes / stage_bytes, MAX_STAGES);
+        int stage_bytes = x_bytes + strips * step_bytes;
+        int n_stages = MIN(max_shared_bytes / stage_bytes, MIN(cuda_tuned()->most_stages, MAX_STAGES));
         p.shares[i] = {n_blocks, strips, n_stages};
         n_blocks += DIV_UP(s.n_strips, strips) * (&v == &WIDE ? DIV_UP(p.n_rows, v.rows) : s.n_splits);
         shared_bytes = MAX(shared_bytes, n_stages * stage_bytes);
     }
-    launch(v.kernel, n_blocks, v.n_warps * WARP, shared_bytes, stream, p);
+    launch_early(v.kernel, n_blocks, v.n_warps * WARP, shared_bytes, stream, p);
+}
+
+int narrow_shared_bytes(const packed_workspace *workspace) {
+    return MIN(cuda_tuned()->narrow_shared_kib * (int)KIB, workspace->max_shared_bytes);
 }
 
 /* Wide blocks pay once there are enough of them to fill the card, or if narrow ones would not fill it either. */
@@ -336,13 +368,13 @@ bool packed_prepare_kernels(packed_workspace *workspace, errmsg *err) {
         cudaDeviceGetAttribute(&workspace->max_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, card);
     if (status != cudaSuccess) return err_set(err, "cannot query the GPU: %s", cudaGetErrorString(status));
     for (const variant &v : NARROW)
-        if (!allow_shared(v.kernel, NARROW_SHARED_BYTES, err)) return false;
+        if (!allow_shared(v.kernel, narrow_shared_bytes(workspace), err)) return false;
     return allow_shared(WIDE.kernel, workspace->max_shared_bytes, err);
 }
 
 void packed_matmul(cudaStream_t stream, const packed_workspace *workspace, void *y, const void *x,
-                   const packed_matrix *w, int n_rows) {
-    product p = {*w, {}, y, (const bf16 *)x, n_rows, (float4 *)workspace->scratch, workspace->arrivals};
+                   const packed_matrix *w, int n_rows, const uint8_t *shortlist) {
+    product p = {*w, {}, y, (const bf16 *)x, n_rows, (float4 *)workspace->scratch, workspace->arrivals, shortlist};
     if (suits_wide(w, n_rows, workspace->n_sms)) return launch_product(stream, WIDE, workspace->max_shared_bytes, p);
     for (size_t first = 0; first < (size_t)n_rows; first += PACKED_SPLIT_ROWS) {
         p.y = (char *)y + first * w->width * op_type_bytes(w->y_type);
@@ -350,6 +382,6 @@ void packed_matmul(cudaStream_t stream, const packed_workspace *workspace, void 
         p.n_rows = MIN(n_rows - (int)first, (int)PACKED_SPLIT_ROWS);
         const variant *v = NARROW;
         while (v->rows < p.n_rows) v++;
-        launch_product(stream, *v, NARROW_SHARED_BYTES, p);
+        launch_product(stream, *v, narrow_shared_bytes(workspace), p);
     }
 }

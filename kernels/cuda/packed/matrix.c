@@ -31,11 +31,11 @@ static size_t strip_bytes(const packed_matrix *w, const packed_segment *s) {
     return (size_t)2 * w->n_steps * s->format.tile_bytes;
 }
 
-/* Gives each warp about the same bytes to read, and never makes more than PACKED_WARPS slots. */
+/* Gives each warp about the same bytes to read, and never makes more than split_warps slots. */
 static void plan_splits(packed_matrix *w, size_t n_bytes) {
     int n_slots = 0, most = MIN(MOST_SPLITS, w->n_steps / FEWEST_SPLIT_STEPS);
     for (packed_segment *s = w->segments; s < w->segments + w->n_segments; s++) {
-        s->n_splits = MAX(1, MIN((int)(strip_bytes(w, s) * PACKED_WARPS / n_bytes), most));
+        s->n_splits = MAX(1, MIN((int)(strip_bytes(w, s) * cuda_tuned()->split_warps / n_bytes), most));
         s->first_slot = n_slots;
         if (s->n_splits > 1) n_slots += s->n_strips * s->n_splits;
     }
@@ -128,4 +128,5 @@ void packed_load(cuda_device *d, packed_matrix *w, void *memory, const op_matrix
         next += s->n_strips * strip_bytes(w, s);
     }
     for (int i = 0; i < desc->n_parts; i++) load_part(d, w, &desc->parts[i], i);
+    cuda_ok(d, cudaStreamSynchronize(d->stream), "packing weights");
 }

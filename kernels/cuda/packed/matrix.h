@@ -8,5 +8,5 @@
  * parts differ in layout is planned as a plain one: w->width tells. */
 size_t packed_plan(packed_matrix *w, const op_matrix_desc *desc);
 
-/* Queues the filling of that many bytes. The parts have been read when this returns. */
+/* Fills that many bytes, and waits: a product reads its weights without waiting for the kernel before it. */
 void packed_load(cuda_device *d, packed_matrix *w, void *memory, const op_matrix_desc *desc);

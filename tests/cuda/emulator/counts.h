@@ -1,6 +1,8 @@
 /* What the emulated card has been asked to do so far. Tests in C read it too. */
 #pragma once
 
+#include <stdbool.h>
+
 typedef struct {
     unsigned queued; /* Kernels, copies and graphs put on a stream; a graph counts once. */
     unsigned uploads, graph_launches;
@@ -8,8 +10,20 @@ typedef struct {
     unsigned waits;
 } emu_counts;
 
+typedef struct {
+    unsigned n_blocks; /* 0 for cuBLASLt, which does not say. */
+    bool early;
+} emu_launch;
+
 #ifdef __cplusplus
-extern "C" emu_counts emu_count;
-#else
+extern "C" {
+#endif
+
 extern emu_counts emu_count;
+
+/* From now on a card has an H100's size, runs no kernel and leaves large allocations untouched. Launches go here. */
+void emu_only_count(void (*listener)(emu_launch));
+
+#ifdef __cplusplus
+}
 #endif

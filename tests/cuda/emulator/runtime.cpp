@@ -40,7 +40,10 @@ struct CUevent_st {
 namespace {
 
 constexpr int N_CARDS = 8;
-constexpr size_t CARD_BYTES = 1280 * MIB, DEFAULT_SHARED_BYTES = 48 * KIB;
+constexpr size_t DEFAULT_SHARED_BYTES = 48 * KIB;
+
+size_t card_bytes = 1280 * MIB, most_filled_bytes = SIZE_MAX;
+int n_sms = 4;
 
 /* Host threads may each use a device; they take turns on the one set of fibres. */
 std::recursive_mutex mutex;
@@ -93,6 +96,15 @@ bool within(dim3 size, dim3 most) {
 
 int emu_architecture = 90;
 size_t emu::max_shared_bytes = 99 * KIB;
+void (*emu::listener)(emu_launch);
+
+void emu_only_count(void (*listener)(emu_launch)) {
+    emu::listener = listener;
+    emu::max_shared_bytes = 227 * KIB;
+    card_bytes = 79 * GIB;
+    most_filled_bytes = 4 * KIB;
+    n_sms = 132;
+}
 
 bool emu::on_device(const void *memory, size_t n_bytes) {
     lock held(mutex);
@@ -138,6 +150,7 @@ cudaError_t emu::launch(const cudaLaunchConfig_t &config, const void *kernel, st
     auto limit = shared_limits.find(kernel);
     if (n_bytes > (limit == shared_limits.end() ? DEFAULT_SHARED_BYTES : limit->second))
         return refuse(cudaErrorInvalidValue);
+    if (listener) return listener({grid.x * grid.y * grid.z, config.numAttrs > 0}), cudaSuccess;
     return enqueue(config.stream,
                    [grid, block, n_bytes, body = std::move(body)] { run_grid(grid, block, n_bytes, body); });
 }
@@ -191,7 +204,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr, int device) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
-    *properties = {"emulator", emu_architecture / 10, emu_architecture % 10, 4, 0};
+    *properties = {"emulator", emu_architecture / 10, emu_architecture % 10, n_sms, 0};
     return check_card(device);
 }
 
@@ -199,19 +212,19 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     lock held(mutex);
-    *free_bytes = CARD_BYTES - used_bytes[card];
-    *total_bytes = CARD_BYTES;
+    *free_bytes = card_bytes - used_bytes[card];
+    *total_bytes = card_bytes;
     return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void **memory, size_t n_bytes) {
     lock held(mutex);
     if (spoils_capture()) return refuse(cudaErrorStreamCaptureUnsupported);
-    if (n_bytes > CARD_BYTES - used_bytes[card]) return refuse(cudaErrorMemoryAllocation);
+    if (n_bytes > card_bytes - used_bytes[card]) return refuse(cudaErrorMemoryAllocation);
     *memory = nullptr;
     if (!n_bytes) return cudaSuccess;
     auto made = std::make_unique<emu::fenced_memory>(n_bytes);
-    *memory = memset(made->data(), emu::POISON, n_bytes);
+    *memory = memset(made->data(), emu::POISON, MIN(n_bytes, most_filled_bytes));
     allocations[(char *)*memory] = std::move(made);
     card_of[*memory] = card;
     used_bytes[card] += n_bytes;
@@ -262,7 +275,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n_bytes, cudaMemc
 cudaError_t cudaMemsetAsync(void *to, int value, size_t n_bytes, cudaStream_t stream) {
     if (!n_bytes) return cudaSuccess;
     if (!emu::on_device(to, n_bytes)) return refuse(cudaErrorInvalidValue);
-    return emu::enqueue(stream, [=] { memset(to, value, n_bytes); });
+    return emu::enqueue(stream, [=] { memset(to, value, MIN(n_bytes, most_filled_bytes)); });
 }
 
 /* ---- Streams and events ---- */

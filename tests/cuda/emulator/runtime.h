@@ -1,11 +1,15 @@
 /* What the stand-ins for libraries need of the runtime. */
 #pragma once
 
+#include "tests/cuda/emulator/counts.h"
+
 #include <cuda_runtime.h>
 
 namespace emu {
 
 extern size_t max_shared_bytes; /* For one block. A test may raise it, to take the paths of a larger card. */
+
+extern void (*listener)(emu_launch); /* See emu_only_count. */
 
 /* Whether the range lies within one device allocation. */
 bool on_device(const void *memory, size_t n_bytes);

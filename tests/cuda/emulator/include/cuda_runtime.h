@@ -144,23 +144,59 @@ template <typename T> inline T __shfl_up_sync(unsigned mask, T x, int delta, int
 
 /* ---- Launches ---- */
 
+#define CUDART_VERSION 13000
+
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
+
+struct cudaLaunchAttribute {
+    cudaLaunchAttributeID id;
+    union {
+        int programmaticStreamSerializationAllowed;
+    } val;
+};
+
+struct cudaFuncAttributes {
+    int ptxVersion;
+};
+
 struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
     size_t dynamicSmemBytes;
     cudaStream_t stream;
+    cudaLaunchAttribute *attrs;
+    unsigned numAttrs;
 };
 
 namespace emu {
 cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, std::function<void()> body);
 cudaError_t allow_shared(const void *kernel, int n_bytes);
+inline bool awaited[1024]; /* By each thread of the running block. */
 } // namespace emu
+
+/* Kernels never overlap here. A thread of one that may must wait, or the next could overtake the one before. */
+inline void cudaGridDependencySynchronize() { emu::awaited[emu::thread] = true; }
+inline void cudaTriggerProgrammaticLaunchCompletion() {}
 
 /* The arguments are copied now, as the driver copies them: a graph replays the values that it captured. */
 template <typename... Params, typename... Args>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Params...), Args &&...args) {
     static_assert((std::is_trivially_copyable_v<Params> && ...) && (sizeof(Params) + ... + 0) <= 4096);
     std::tuple<Params...> frozen(args...);
-    return emu::launch(*config, (const void *)kernel, [kernel, frozen] { std::apply(kernel, frozen); });
+    return emu::launch(*config, (const void *)kernel, [kernel, frozen, early = config->numAttrs > 0] {
+        emu::awaited[emu::thread] = false;
+        std::apply(kernel, frozen);
+        if (early && !emu::awaited[emu::thread]) emu::fail("a kernel that starts early ends without waiting");
+    });
+}
+
+inline cudaError_t cudaDriverGetVersion(int *version) {
+    *version = CUDART_VERSION;
+    return cudaSuccess;
+}
+
+template <typename T> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, T *) {
+    attributes->ptxVersion = emu_architecture;
+    return cudaSuccess;
 }
 
 template <typename T> cudaError_t cudaFuncSetAttribute(T *kernel, cudaFuncAttribute, int value) {
