@@ -5,18 +5,19 @@ cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.."
 
 BUNDLE=build-gpu-check
 PROGRAMS=(test_card_{collectives,device,heads,layouts,ops,sample} test_{mtp,parity,same_bytes,two_cards}
-    bench_card bench_step)
+    bench_{card,step,tuning})
 MAX_BUNDLE_MIB=48 # With the working tree, it stays under 64 MiB.
 DEADLINE_S=460
 
 usage() {
     cat <<EOT
-Usage: ./dev gpu-check [--bundle | --logs FOLDER]
+Usage: ./dev gpu-check [--bundle | [--tune] [--logs FOLDER]]
 
 Runs a default start, the kernel tests, parity, the same-bytes matrix, timings and compute-sanitizer, within 8 minutes.
 It builds $BUNDLE/ first if that is absent.
 
   --bundle       Only build $BUNDLE/, afresh. Copy it with the repository to a machine with a GPU.
+  --tune         Instead of the checks, time each of the kernels' settings beside the defaults.
   --logs FOLDER  Where gpu-check.log goes. Default: $BUNDLE/
 EOT
 }
@@ -122,6 +123,13 @@ run_stages() {
     LD_LIBRARY_PATH=$machine_libraries timing pytorch 90 python3 tests/gpu/torch_baseline.py "$work/operations.log"
 }
 
+run_tuning() {
+    local format
+    for format in bf16 gptq fp8; do
+        timing "tuning-$format" 150 "$BUNDLE/bin/bench_tuning" tests/gpu/qwen-27b-slice --dummy-format "$format"
+    done
+}
+
 # cuBLASLt and NCCL are too large to bundle. They come from the machine's toolkit, or else from PyTorch's copies.
 find_cuda() {
     local toolkit wheels
@@ -134,7 +142,7 @@ find_cuda() {
 }
 
 run_bundle() {
-    local logs=$1 cards
+    local run=$1 logs=$2 cards
     cards=$(nvidia-smi --query-gpu=name,driver_version,memory.total --format=csv,noheader 2>/dev/null) ||
         die "this machine has no NVIDIA GPU with a working driver, so nothing was checked." \
             "Run ./dev gpu-check --bundle here, copy the repository with $BUNDLE/ to one that has, and run it there."
@@ -147,14 +155,19 @@ run_bundle() {
     trap 'rm -rf "$work"' EXIT
 
     echo "bundle of commit $(<"$BUNDLE/commit") on $cards" | tee "$log"
-    run_stages
+    "$run"
     tee -a "$log" <"$work/verdicts"
     if grep -qv ' passed$' "$work/verdicts"; then die "not everything passed; the whole output is in $log"; fi
 }
 
+run=run_stages
+if [[ ${1-} == --tune ]]; then
+    run=run_tuning
+    shift
+fi
 case "$#:${1-}" in
-0:) run_bundle "$BUNDLE" ;;
-2:--logs) run_bundle "$2" ;;
+0:) run_bundle "$run" "$BUNDLE" ;;
+2:--logs) run_bundle "$run" "$2" ;;
 1:--bundle) build_bundle ;;
 1:--help | 1:-h) usage ;;
 *)

@@ -1,0 +1,260 @@
+/* Counts the launches, blocks and bytes of the graph that a worker records for a step, with no card and no weights.
+ * The real engine starts on an emulated H100 that computes nothing. Run it with --help. */
+#include "common/log.h"
+#include "common/util.h"
+#include "kernels/cuda/fp8.h"
+#include "kernels/cuda/packed/matrix.h"
+#include "kernels/cuda/staging.h"
+#include "tests/bench/step_times.h"
+#include "tests/cuda/emulator/counts.h"
+#include "worker/replica/replica.h"
+#include "worker/speculation/shortlist.h"
+
+#include <stdio.h>
+
+#define H100_BYTES_PER_MS 3.35e9 /* From the datasheets. */
+#define H200_BYTES_PER_MS 4.8e9
+
+typedef struct {
+    char name[48];
+    char blocks[48]; /* Of each launch of one call. */
+    int n_calls;
+    double n_bytes;
+} line;
+
+typedef struct {
+    line lines[64];
+    int n_lines, n_seqs, n_launches, n_early, n_library;
+    bool drafting;
+} tally;
+
+typedef struct {
+    const op_matrix *real;
+    int n, k;
+    double n_bytes;
+} counted_matrix;
+
+typedef struct {
+    int n_seqs, n_context;
+} plan;
+
+static const option plan_options[] = {
+    {"concurrency", OPTION_INT, offsetof(plan, n_seqs), "N", "Sequences: 1, 2, 4, 8, 16 or 24.", 1, 1 << 10},
+    {"context", OPTION_INT, offsetof(plan, n_context), "N", "Positions of each.", 1, 1 << 20},
+    {0},
+};
+
+static plan wanted = {.n_seqs = 1, .n_context = 1024};
+static const op_backend *cuda;
+static op_shape shape;
+static tally graph, deepest;
+static line *running; /* NULL outside a graph. */
+static double loaded_bytes;
+
+/* ---- Loading. The linker puts these in place of the functions that would fill a matrix. ---- */
+
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+__typeof__(cuda_staging_send) __wrap_cuda_staging_send;
+__typeof__(cuda_staging_send_fp8) __wrap_cuda_staging_send_fp8;
+__typeof__(packed_load) __wrap_packed_load;
+
+void __wrap_cuda_staging_send(cuda_staging *s, void *to, const op_matrix_desc *desc) {
+    (void)s, (void)to;
+    loaded_bytes += 2.0 * desc->n * desc->k;
+}
+
+void __wrap_cuda_staging_send_fp8(cuda_staging *s, void *to, const op_matrix_desc *desc, int n) {
+    (void)s, (void)to;
+    loaded_bytes += (double)cuda_fp8_weight_bytes(n, desc->k);
+}
+
+void __wrap_packed_load(cuda_device *d, packed_matrix *w, void *memory, const op_matrix_desc *desc) {
+    (void)d, (void)w, (void)memory;
+    loaded_bytes += (double)packed_plan(&(packed_matrix){0}, desc);
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+static bool prepare(op_device *dev, const op_shape *s, errmsg *err) {
+    shape = *s;
+    return cuda->prepare(dev, s, err);
+}
+
+static op_matrix *matrix_new(op_device *dev, const op_matrix_desc *desc, errmsg *err) {
+    counted_matrix *m = cuda_keep(cuda_of(dev), sizeof *m);
+    loaded_bytes = 0;
+    m->real = cuda->matrix_new(dev, desc, err);
+    *m = (counted_matrix){m->real, desc->n, desc->k, loaded_bytes};
+    return m->real ? (op_matrix *)m : NULL;
+}
+
+/* ---- Counting ---- */
+
+static void begin(const char *operation, double n_bytes) {
+    line next = {0};
+    snprintf(next.name, sizeof next.name, "%s%s", graph.drafting ? "MTP " : "", operation);
+    running = graph.lines;
+    while (running < graph.lines + graph.n_lines && strcmp(running->name, next.name) != 0) running++;
+    CHECK(running < graph.lines + COUNT_OF(graph.lines));
+    if (running == graph.lines + graph.n_lines) graph.lines[graph.n_lines++] = next;
+    running->blocks[0] = '\0';
+    running->n_calls++;
+    running->n_bytes += n_bytes;
+}
+
+static void note_launch(emu_launch launch) {
+    if (!running) return;
+    char *end = running->blocks + strlen(running->blocks);
+    size_t room = running->blocks + sizeof running->blocks - end;
+    if (launch.n_blocks)
+        snprintf(end, room, " %u", launch.n_blocks);
+    else
+        snprintf(end, room, " cuBLASLt");
+    graph.n_launches++;
+    graph.n_early += launch.early;
+    graph.n_library += !launch.n_blocks;
+}
+
+static int capture(op_device *dev, void (*fn)(void *), void *context, errmsg *err) {
+    graph = (tally){0};
+    int id = cuda->capture(dev, fn, context, err);
+    running = NULL;
+    if (graph.n_seqs == wanted.n_seqs && graph.n_launches > deepest.n_launches) deepest = graph;
+    return id;
+}
+
+/* ---- The operations. Bytes are those that cannot stay in the cache: weights, KV, states and logits. ---- */
+
+static const op_matrix *real(const op_matrix *w) { return ((const counted_matrix *)w)->real; }
+
+static void begin_product(const char *operation, const op_matrix *w, int most_outputs) {
+    const counted_matrix *m = (const counted_matrix *)w;
+    char name[40];
+    snprintf(name, sizeof name, "%s %dx%d", operation, m->n, m->k);
+    begin(name, m->n_bytes * MIN(m->n, most_outputs) / m->n);
+}
+
+static void matmul(op_device *dev, void *y, const op_act *x, const op_matrix *w, int n_rows) {
+    begin_product("matmul", w, INT32_MAX);
+    cuda->matmul(dev, y, x, real(w), n_rows);
+}
+
+/* With the longest shortlist: two lots of recent runs, each in a strip of its own. */
+static void draft_logits(op_device *dev, float *y, const op_act *x, const op_matrix *w, int n_rows,
+                         const uint8_t *list) {
+    begin_product("draft_logits", w, SHORTLIST_COMMON + 2 * SHORTLIST_RECENT_RUNS * PACKED_STRIP_ROWS);
+    cuda->draft_logits(dev, y, x, real(w), n_rows, list);
+}
+
+static void embed(op_device *dev, float *residual, const op_matrix *table, const op_batch *batch) {
+    graph.n_seqs = batch->n_seqs;
+    begin("embed", 0);
+    cuda->embed(dev, residual, real(table), batch);
+}
+
+static void add_norm(op_device *dev, op_act *y, float *residual, const op_act *delta, const float *weight, int n_rows) {
+    begin("add_norm", 0);
+    cuda->add_norm(dev, y, residual, delta, weight, n_rows);
+}
+
+static void attention(op_device *dev, op_act *y, op_act *qkv, const op_attention_layer *layer, const op_batch *batch) {
+    begin("attention", (double)op_kv_layer_bytes(&shape) * batch->n_seqs * wanted.n_context / OP_PAGE_TOKENS);
+    cuda->attention(dev, y, qkv, layer, batch);
+}
+
+static void gdn(op_device *dev, op_act *y, const op_act *x, const op_gdn_layer *layer, const op_batch *batch) {
+    begin("gdn", 2.0 * (double)op_state_layer_bytes(&shape.gdn) * batch->n_seqs);
+    cuda->gdn(dev, y, x, layer, batch);
+}
+
+static void gather(op_device *dev, op_act *y, const op_act *x, const op_batch *batch) {
+    begin("gather", 0);
+    cuda->gather(dev, y, x, batch);
+}
+
+static void sample(op_device *dev, const float *logits, const op_batch *batch) {
+    begin("sample", 2.0 * sizeof *logits * shape.n_vocab * batch->n_samples);
+    cuda->sample(dev, logits, batch);
+}
+
+static void accept_drafts(op_device *dev, const op_batch *batch, const op_chain *chain) {
+    begin("accept", 0);
+    cuda->accept(dev, batch, chain);
+    graph.drafting = true;
+}
+
+static void draft_next(op_device *dev, const op_batch *batch, const op_chain *chain) {
+    begin("draft_next", 0);
+    cuda->draft_next(dev, batch, chain);
+}
+
+static void draft_stem(op_device *dev, op_act *y, float *residual, const op_matrix *table, const uint32_t *tokens,
+                       const float *token_norm, const op_act *hidden, const float *hidden_norm, int n_rows) {
+    begin("draft_stem", 0);
+    cuda->draft_stem(dev, y, residual, real(table), tokens, token_norm, hidden, hidden_norm, n_rows);
+}
+
+static void store_kv(op_device *dev, op_act *kv, const op_attention_layer *layer, const op_batch *batch) {
+    begin("store_kv", 0);
+    cuda->store_kv(dev, kv, layer, batch);
+}
+
+static op_backend counting_backend(void) {
+    op_backend ops = *cuda;
+    ops.prepare = prepare;
+    ops.matrix_new = matrix_new;
+    ops.capture = capture;
+    ops.matmul = matmul;
+    ops.draft_logits = draft_logits;
+    ops.embed = embed;
+    ops.add_norm = add_norm;
+    ops.attention = attention;
+    ops.gdn = gdn;
+    ops.gather = gather;
+    ops.sample = sample;
+    ops.accept = accept_drafts;
+    ops.draft_next = draft_next;
+    ops.draft_stem = draft_stem;
+    ops.store_kv = store_kv;
+    return ops;
+}
+
+static void report(const tally *t) {
+    double n_bytes = 0;
+    printf("%-30s %6s %9s  %s\n", "operation", "calls", "MB", "blocks of each launch");
+    for (const line *l = t->lines; l < t->lines + t->n_lines; n_bytes += l++->n_bytes)
+        printf("%-30s %6d %9.1f %s\n", l->name, l->n_calls, l->n_bytes / 1e6, l->blocks);
+    printf("%d launches (%d early, %d by cuBLASLt), %.2f GB: at least %.2f ms on an H100 and %.2f ms on an H200\n",
+           t->n_launches, t->n_early, t->n_library, n_bytes / 1e9, n_bytes / H100_BYTES_PER_MS,
+           n_bytes / H200_BYTES_PER_MS);
+}
+
+static bool count(worker_config config, errmsg *err) {
+    cuda = op_backend_cuda();
+    op_backend ops = counting_backend();
+    config.backend = &ops;
+    config.load_format = LOAD_DUMMY;
+    config.skip_self_check = true;
+    if (config.n_ranks > 1) return err_set(err, "it counts for one card");
+    emu_only_count(note_launch);
+    device dev = {0};
+    engine *e = replica_open(&dev, &config, err) ? engine_new(&config, &dev, err) : NULL;
+    bool ok = e && (deepest.n_launches || err_set(err, "no graph has exactly %d sequences", wanted.n_seqs));
+    engine_free(e);
+    device_close(&dev);
+    return ok;
+}
+
+int main(int argc, char **argv) {
+    worker_config config = worker_defaults;
+    config.speculation = SPECULATION_OFF;
+    config.pool_bytes = 2 * GIB; /* The host must be willing to map it. */
+    config.max_model_len = 8192;
+    if (!step_times_parse(argc, argv, (option_group){"Step", plan_options, &wanted}, &config)) return EXIT_FAILURE;
+    errmsg err;
+    if (!count(config, &err)) {
+        log_error("%s", err.text);
+        return EXIT_FAILURE;
+    }
+    report(&deepest);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,67 @@
+#include "tests/bench/step_times.h"
+
+#include "common/log.h"
+#include "common/util.h"
+
+#include <stdio.h>
+
+static int compare(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Frees the times. */
+static step_times summarise(double *ms, int n_times) {
+    qsort(ms, n_times, sizeof *ms, compare);
+    step_times t = {ms[n_times / 2], ms[0]};
+    free(ms);
+    return t;
+}
+
+double step_times_ms_since(uint64_t start_ns) { return (double)(clock_ns() - start_ns) / MS_NS; }
+
+step_times step_times_of_prefill(rig *r, int n_tokens, int n_repeats) {
+    double *ms = mem_zalloc(n_repeats, sizeof *ms);
+    for (int i = 0; i < n_repeats; i++) {
+        job j;
+        job_init_random(&j, i, n_tokens, 1);
+        uint64_t start_ns = clock_ns();
+        rig_run(r, &j, 1);
+        ms[i] = step_times_ms_since(start_ns);
+        job_free(&j);
+    }
+    return summarise(ms, n_repeats);
+}
+
+step_times step_times_of_decode(rig *r, int n_jobs, int n_context, int n_steps) {
+    job *jobs = mem_zalloc(n_jobs, sizeof *jobs);
+    for (int i = 0; i < n_jobs; i++) {
+        job_init_random(&jobs[i], 1000 + i, n_context, engine_card(r->engine)->max_model_len - n_context);
+        rig_submit(r, &jobs[i]);
+    }
+    while (!jobs[n_jobs - 1].bytes.len) rig_step(r);
+    double *ms = mem_zalloc(n_steps, sizeof *ms);
+    for (int i = 0; i < n_steps; i++) {
+        CHECK(engine_load(r->engine).running == (uint32_t)n_jobs);
+        uint64_t start_ns = clock_ns();
+        rig_step(r);
+        ms[i] = step_times_ms_since(start_ns);
+    }
+    engine_cancel_all(r->engine);
+    for (int i = 0; i < n_jobs; i++) job_free(&jobs[i]);
+    free(jobs);
+    return summarise(ms, n_steps);
+}
+
+bool step_times_parse(int argc, char **argv, option_group own, worker_config *config) {
+    const option_group groups[] = {own, {"Worker", worker_options, config}, {0}};
+    option_rest rest;
+    errmsg err = {"give one FOLDER, which holds a config.json"};
+    if (!options_parse(groups, argc, argv, &rest, &err) || rest.help || rest.n_words != 1) {
+        printf("%s\n\nUsage: %s FOLDER [options]\n", err.text, argv[0]);
+        options_help(groups, stdout);
+        return false;
+    }
+    config->model = config->folder = rest.words[0];
+    log_setup("bench", LOG_LEVEL_WARN);
+    return true;
+}

@@ -1,0 +1,15 @@
+/* What the programs that measure the real engine's steps share. */
+#pragma once
+
+#include "tests/worker/harness.h"
+
+typedef struct {
+    double median_ms, best_ms;
+} step_times;
+
+double step_times_ms_since(uint64_t start_ns);
+step_times step_times_of_prefill(rig *r, int n_tokens, int n_repeats);
+step_times step_times_of_decode(rig *r, int n_jobs, int n_context, int n_steps);
+
+/* A program's options, the worker's, and one FOLDER with a config.json. Prints the help and returns false otherwise. */
+bool step_times_parse(int argc, char **argv, option_group own, worker_config *config);

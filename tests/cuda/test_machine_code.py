@@ -1,0 +1,73 @@
+"""What the compiler made of the kernels, read from the built library with NVIDIA's cuobjdump."""
+
+import os
+import re
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+from rig import BUILD
+
+LIBRARY = BUILD / "lib/libballast-cuda.so"
+TOOLS = Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin"
+
+pytestmark = pytest.mark.skipif(not LIBRARY.exists(), reason="libballast-cuda.so needs the CUDA toolkit")
+
+TENSOR_CORES = {"HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDGSTS.E.BYPASS.128"}
+WIDE_ROWS = {"LDG.E.128", "STG.E.128"}
+
+# The kernels that take the time of the 27B's decoding, by part of their mangled names: the instructions that each must
+# have, and its accesses to global memory before it waits for the kernel before it.
+HOT = {
+    "8multiplyILi1ELi4E": (TENSOR_CORES, {"LDGSTS.E.BYPASS.128", "LDG.E.U8"}),  # Weights, and the shortlist.
+    "8multiplyILi8ELi4E": (TENSOR_CORES, {"LDGSTS.E.BYPASS.128", "LDG.E.U8"}),
+    "6attendILi256E": (TENSOR_CORES | WIDE_ROWS, set()),
+    "10precompute": (WIDE_ROWS, {"LDG.E.128"}),  # The convolution's weights.
+    "5recurILi128ELb0E": (WIDE_ROWS | {"LDGSTS.E.BYPASS.128"}, set()),
+    "8add_norm": (WIDE_ROWS, set()),
+    "3glu": (WIDE_ROWS, set()),
+}
+
+
+def dump(*options: str) -> str:
+    environment = os.environ | {"PATH": str(TOOLS)}
+    command = [TOOLS / "cuobjdump", *options, LIBRARY]
+    return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
+
+
+def stack_bytes(*options: str) -> list[tuple[str, int]]:
+    found = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", dump("-res-usage", *options))
+    return [(name, int(n_bytes)) for name, n_bytes in found]
+
+
+@pytest.fixture(scope="module")
+def instructions() -> dict[str, list[str]]:
+    """Of each hot kernel, for sm_90, in the order of their addresses."""
+    names = [name for name, _ in stack_bytes("-arch", "sm_90")]
+    if not names:
+        pytest.skip("the library was built without sm_90")
+    parts = {name: part for name in names for part in HOT if part in name}
+    listings = dump("-sass", "-arch", "sm_90", "-fun", ",".join(parts)).split("Function : ")[1:]
+    return {parts[text.split()[0]]: re.findall(r"\*/ +(?:@\S+ )?([A-Z][\w.]+)", text) for text in listings}
+
+
+def test_no_kernel_spills_or_uses_local_memory():
+    kernels = stack_bytes()
+    assert len(kernels) > len(HOT)
+    assert [kernel for kernel in kernels if kernel[1]] == []
+
+
+@pytest.mark.parametrize("kernel", HOT)
+def test_a_hot_kernel_has_its_tensor_core_and_16_byte_instructions(instructions, kernel):
+    assert HOT[kernel][0] <= set(instructions[kernel])
+    assert {name for name in instructions[kernel] if name.startswith("LDGSTS")} <= {"LDGSTS.E.BYPASS.128"}
+
+
+@pytest.mark.parametrize("kernel", HOT)
+def test_the_compiler_moves_no_access_above_the_wait(instructions, kernel):
+    code = instructions[kernel]
+    before = code[: code.index("ACQBULK")]
+    assert {name for name in before if re.match(r"(LDGSTS|LDG|STG|LD|ST|ATOMG?|REDG?)\.", name)} == HOT[kernel][1]
+    # The compiler may move a load that it takes for constant anywhere.
+    assert not [name for name in code if name.startswith("LDG") and "CONSTANT" in name]
