@@ -1,12 +1,10 @@
 ballast_program(routerctl
-  SOURCES chat.c client.c completion.c drafts.c main.c terminal.c
+  SOURCES chat.c client.c completion.c drafts.c load.c main.c output_file.c reply.c request_file.c terminal.c
+          bench/bench.c bench/campaign.c bench/comparison.c bench/gpu_clocks.c bench/html.c bench/monitor.c
+          bench/plot.c bench/report.c bench/scrape.c bench/statistics.c bench/summary.c bench/texts.c bench/trial.c
+          bench/workload.c
           operate/cache.c operate/drain.c operate/report.c operate/requests.c operate/screen.c
           operate/status.c operate/top.c operate/workers.c
-  LIBS common PkgConfig::curl PkgConfig::event PkgConfig::jansson PkgConfig::utf8proc)
-
-target_sources(routerctl PRIVATE
-  load.c output_file.c reply.c request_file.c
-  bench/bench.c bench/campaign.c bench/comparison.c bench/gpu_clocks.c bench/html.c bench/monitor.c bench/plot.c
-  bench/report.c bench/statistics.c bench/summary.c bench/texts.c bench/trial.c bench/workload.c
-  replay/findings.c replay/recording.c replay/replay.c replay/verdict.c)
-target_link_libraries(routerctl PRIVATE PkgConfig::crypto ${CMAKE_DL_LIBS})
+          replay/findings.c replay/recording.c replay/replay.c replay/verdict.c
+  LIBS common PkgConfig::crypto PkgConfig::curl PkgConfig::event PkgConfig::jansson PkgConfig::utf8proc
+       ${CMAKE_DL_LIBS})

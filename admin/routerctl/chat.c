@@ -196,7 +196,7 @@ static outcome apply_options(chat *c, errmsg *err) {
     if (config.max_tokens) json_object_set_new(c->request, "max_tokens", json_integer(config.max_tokens));
     outcome result = config.system ? add_message(c, "system", config.system, strlen(config.system), err) : OUTCOME_OK;
     json_t *model;
-    if (result || (result = client_model(c->in->client, config.model, &model, err))) return result;
+    if (result || (result = client_model(c->in->client, config.model, NULL, &model, err))) return result;
     json_object_set_new(c->request, "model", model);
     return OUTCOME_OK;
 }

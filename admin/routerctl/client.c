@@ -10,6 +10,7 @@ struct client {
     char *url, *shown_url;                      /* Neither ends with a slash. */
     struct curl_slist *headers, *admin_headers; /* The second is NULL without an admin key. */
     const char *cacert;
+    const char *url_option, *key_option; /* For advice. */
     bool has_key, is_local, is_tls, http2;
 };
 
@@ -36,14 +37,15 @@ static bool set_url(client *c, const char *text, errmsg *err) {
     char *host = url_part(url, CURLUPART_HOST), *scheme = url_part(url, CURLUPART_SCHEME);
     c->is_local = !strcmp(host, "localhost") || !strcmp(host, "127.0.0.1") || !strcmp(host, "[::1]");
     c->is_tls = !strcmp(scheme, "https");
-    bool ok = !code && (c->is_tls || !strcmp(scheme, "http"));
     c->url = base_of(url);
+    bool ok = !code && (c->is_tls || !strcmp(scheme, "http")) && !strpbrk(c->url, "?#");
+    curl_url_set(url, CURLUPART_USER, NULL, 0);
     curl_url_set(url, CURLUPART_PASSWORD, NULL, 0);
     c->shown_url = base_of(url);
     free(host);
     free(scheme);
     curl_url_cleanup(url);
-    return ok || err_set(err, "--url takes an address such as http://127.0.0.1:8000, not '%s'", text);
+    return ok || err_set(err, "%s takes an address such as http://127.0.0.1:8000, not '%s'", c->url_option, text);
 }
 
 static struct curl_slist *headers_with(const char *key) {
@@ -56,25 +58,29 @@ static struct curl_slist *headers_with(const char *key) {
     return headers;
 }
 
-client *client_new(const client_config *config, errmsg *err) {
+static client *new_client(const client_config *config, const char *url_option, const char *key_option, errmsg *err) {
     curl_global_init(CURL_GLOBAL_DEFAULT);
     client *c = mem_zalloc(1, sizeof *c);
     c->headers = headers_with(config->api_key);
     c->admin_headers = config->admin_key ? headers_with(config->admin_key) : NULL;
     c->has_key = config->api_key;
     c->cacert = config->cacert;
+    c->url_option = url_option;
+    c->key_option = key_option;
     if (set_url(c, config->url, err)) return c;
     client_free(c);
     return NULL;
 }
 
-client *client_sibling(const client *c, const char *url, const char *api_key, errmsg *err) {
+client *client_new(const client_config *config, errmsg *err) { return new_client(config, "--url", "--api-key", err); }
+
+client *client_against(const client *c, const char *url, const char *api_key, errmsg *err) {
     if (api_key && strpbrk(api_key, "\r\n")) {
-        err_set(err, "the key holds a line ending");
+        err_set(err, "--against-api-key holds a line ending");
         return NULL;
     }
     client_config config = {.url = url, .api_key = api_key && *api_key ? api_key : NULL, .cacert = c->cacert};
-    client *other = client_new(&config, err);
+    client *other = new_client(&config, "--against", "--against-api-key", err);
     if (other) other->http2 = c->http2;
     return other;
 }
@@ -128,12 +134,14 @@ const char *client_error_message(const json_t *reply) {
     return NULL;
 }
 
-static const char *explain_refusal(const client *c, const char *path, long status, const json_t *reply) {
+static bool explain_refusal(const client *c, const char *path, long status, const json_t *reply, errmsg *err) {
     const char *code = json_string_value(json_object_get(json_object_get(reply, "error"), "code"));
-    if (status == 403) return "the server refused access";
-    if (sends_admin_key(c, path)) return "the server refused the admin key";
-    if (code && !strcmp(code, "invalid_admin_key")) return "the server wants its admin key; give --admin-key";
-    return c->has_key ? "the server refused the key" : "the server wants a key; give --api-key";
+    if (status == 403) return err_prefix(err, "the server refused access");
+    if (sends_admin_key(c, path)) return err_prefix(err, "the server refused the admin key");
+    if (code && !strcmp(code, "invalid_admin_key"))
+        return err_prefix(err, "the server wants its admin key; give --admin-key");
+    if (c->has_key) return err_prefix(err, "the server refused the key");
+    return err_prefix(err, "the server wants a key; give %s", c->key_option);
 }
 
 static outcome judge_status(const client *c, CURL *transfer, long status, const buf *body, errmsg *err) {
@@ -141,14 +149,13 @@ static outcome judge_status(const client *c, CURL *transfer, long status, const 
     curl_easy_getinfo(transfer, CURLINFO_EFFECTIVE_URL, &url);
     const char *path = url && !strncmp(url, c->url, strlen(c->url)) ? url + strlen(c->url) : "";
     json_t *reply = json_loadb(body->data, body->len, 0, NULL);
-    const char *message = client_error_message(reply), *refusal = explain_refusal(c, path, status, reply);
+    const char *message = client_error_message(reply);
     if (!message) message = body->len ? body->data : "no reason given";
     err_set(err, "HTTP %ld: %.*s", status, (int)MIN(strlen(message), 300), message);
+    bool is_refusal = status == 401 || status == 403;
+    if (is_refusal) explain_refusal(c, path, status, reply, err);
     json_decref(reply);
-    if (status == 401 || status == 403) {
-        err_prefix(err, "%s", refusal);
-        return OUTCOME_KEY_REFUSED;
-    }
+    if (is_refusal) return OUTCOME_KEY_REFUSED;
     if (status == 503) {
         err_prefix(err, "the server is not ready for requests");
         return OUTCOME_NOT_READY;
@@ -165,8 +172,8 @@ outcome client_judge(const client *c, CURL *transfer, CURLcode code, const char 
     if (status > 200) return judge_status(c, transfer, status, body, err);
     if (code == CURLE_OK) return OUTCOME_OK;
     if (code == CURLE_COULDNT_CONNECT)
-        return fail(err, OUTCOME_UNREACHABLE, "cannot connect to %s; start the server, or name another with --url",
-                    c->shown_url);
+        return fail(err, OUTCOME_UNREACHABLE, "cannot connect to %s; start the server, or name another with %s",
+                    c->shown_url, c->url_option);
     if (code == CURLE_PEER_FAILED_VERIFICATION && !c->cacert)
         return fail(err, OUTCOME_UNREACHABLE, "%s: %s; --cacert names a private authority", c->shown_url, detail);
     if (code == CURLE_WRITE_ERROR)
@@ -224,13 +231,22 @@ outcome client_post(const client *c, const char *path, const json_t *body, json_
     return result;
 }
 
-outcome client_model(const client *c, const char *wanted, json_t **name, errmsg *err) {
+static json_t *choose_model(const json_t *listed, const json_t *preferred) {
+    size_t i;
+    const json_t *model;
+    json_array_foreach(listed, i, model) {
+        if (json_equal(json_object_get(model, "id"), preferred)) return json_object_get(model, "id");
+    }
+    return json_object_get(json_array_get(listed, 0), "id");
+}
+
+outcome client_model(const client *c, const char *wanted, const json_t *preferred, json_t **name, errmsg *err) {
     if (wanted)
         return (*name = json_string(wanted)) ? OUTCOME_OK : fail(err, OUTCOME_USAGE, "--model is not valid UTF-8");
     json_t *models;
     outcome result = client_get(c, "/v1/models", JSON_OBJECT, &models, err);
-    json_t *first = json_object_get(json_array_get(json_object_get(models, "data"), 0), "id");
-    *name = json_is_string(first) ? json_incref(first) : NULL;
+    json_t *chosen = choose_model(json_object_get(models, "data"), preferred);
+    *name = json_is_string(chosen) ? json_incref(chosen) : NULL;
     json_decref(models);
     return result || *name ? result : fail(err, OUTCOME_NOT_READY, "the server is not ready: it lists no model yet");
 }

@@ -31,10 +31,10 @@ typedef struct {
 } client_config;
 
 client *client_new(const client_config *config, errmsg *err); /* cacert must outlive it. */
-/* Another server, reached with c's settings and none of its keys. */
-client *client_sibling(const client *c, const char *url, const char *api_key, errmsg *err);
+/* The server of --against, reached with c's settings and none of its keys. */
+client *client_against(const client *c, const char *url, const char *api_key, errmsg *err);
 void client_free(client *c);
-const char *client_url(const client *c); /* Without any password. */
+const char *client_url(const client *c); /* Without any user or password. */
 bool client_is_local(const client *c);
 void client_use_http2(client *c); /* Otherwise HTTP/1.1, or what TLS negotiates. */
 
@@ -47,5 +47,6 @@ const char *client_error_message(const json_t *reply); /* NULL if the reply has 
 outcome client_get_text(const client *c, const char *path, buf *body, errmsg *err); /* The caller frees body. */
 outcome client_get(const client *c, const char *path, json_type type, json_t **reply, errmsg *err);
 outcome client_post(const client *c, const char *path, const json_t *body, json_t **reply, errmsg *err); /* Objects. */
-/* `wanted` as a JSON string, or if that is NULL the first model that the server lists. */
-outcome client_model(const client *c, const char *wanted, json_t **name, errmsg *err);
+/* `wanted` as a JSON string, or if that is NULL a model that the server lists: `preferred` (which may be NULL), or else
+ * the first. */
+outcome client_model(const client *c, const char *wanted, const json_t *preferred, json_t **name, errmsg *err);

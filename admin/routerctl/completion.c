@@ -19,6 +19,8 @@ static void read_choice(completion *c, const json_t *choice, uint64_t now_ns) {
     has_text |= json_array_size(json_object_get(delta, "tool_calls")) > 0;
     const char *reason = json_string_value(json_object_get(choice, "finish_reason"));
     if (reason) snprintf(c->finish_reason, sizeof c->finish_reason, "%s", reason);
+    if (reason && (!strcmp(reason, "abort") || !strcmp(reason, "error")))
+        err_set(&c->fault, "the server gave up on the request (finish_reason %s)", reason);
     /* Some servers send a chat's role before they have a token. A plain completion has no such event. */
     if (delta && !has_text && !reason && !c->stats.first_ns) return;
     if (!c->stats.first_ns) c->stats.first_ns = c->stats.last_ns = now_ns;
@@ -102,8 +104,6 @@ outcome completion_finish(completion *c, CURLcode code, errmsg *err) {
     if (!c->saw_event) return fail(err, OUTCOME_FAILED, "the server did not answer with a stream of events");
     if (!c->stats.first_ns || (!*c->finish_reason && !c->saw_done))
         return fail(err, OUTCOME_FAILED, "the stream ended before the reply did");
-    if (!strcmp(c->finish_reason, "abort") || !strcmp(c->finish_reason, "error"))
-        return fail(err, OUTCOME_FAILED, "the server gave up on the request (finish_reason %s)", c->finish_reason);
     return OUTCOME_OK;
 }
 

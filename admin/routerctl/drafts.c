@@ -1,35 +1,5 @@
 #include "admin/routerctl/drafts.h"
 
-#include <string.h>
-
-static bool starts_with(const char *line, const char *prefix) { return !strncmp(line, prefix, strlen(prefix)); }
-
-/* A quote inside a label's value is escaped, so only the label itself can read position=". */
-static void add_sample(const char *line, draft_counts *counts, double *n_rounds) {
-    const char *value = strrchr(line, ' '), *label = strstr(line, "position=\"");
-    long position = label ? strtol(label + strlen("position=\""), NULL, 10) : -1;
-    double n = value ? strtod(value, NULL) : 0;
-    if (!(n > 0 && n < 0x1p53)) return;
-    if (starts_with(line, "vllm:spec_decode_num_drafts_total")) *n_rounds += n;
-    if (position < 0 || position >= DRAFT_POSITIONS) return;
-    if (starts_with(line, "ballast:draft_tokens_per_pos_total")) counts->drafted[position] += n;
-    if (starts_with(line, "vllm:spec_decode_num_accepted_tokens_per_pos_total")) counts->accepted[position] += n;
-}
-
-draft_counts drafts_read(const client *c) {
-    draft_counts counts = {0};
-    double n_rounds = 0;
-    buf page = {0};
-    errmsg ignored;
-    char *rest = client_get_text(c, "/metrics", &page, &ignored) ? NULL : page.data;
-    for (const char *line; (line = strsep(&rest, "\n"));) add_sample(line, &counts, &n_rounds);
-    buf_free(&page);
-    /* vLLM drafts every position in every round, and does not count them apart. */
-    if (!counts.drafted[0])
-        for (int i = 0; i < DRAFT_POSITIONS && (!i || counts.accepted[i]); i++) counts.drafted[i] = n_rounds;
-    return counts;
-}
-
 void drafts_accumulate(draft_counts *sum, const draft_counts *more, int sign) {
     for (int i = 0; i < DRAFT_POSITIONS; i++) {
         sum->drafted[i] += sign * more->drafted[i];

@@ -1,7 +1,6 @@
 /* Speculation's counts, by position in a round. As JSON they are {"drafted": [...], "accepted": [...]}. */
 #pragma once
 
-#include "admin/routerctl/client.h"
 #include "admin/routerctl/terminal.h"
 
 enum { DRAFT_POSITIONS = 32 };
@@ -10,8 +9,6 @@ typedef struct {
     double drafted[DRAFT_POSITIONS], accepted[DRAFT_POSITIONS];
 } draft_counts;
 
-/* From /metrics, under Ballast's or vLLM's names. All zero for a server that has none. */
-draft_counts drafts_read(const client *c);
 void drafts_accumulate(draft_counts *sum, const draft_counts *more, int sign);
 json_t *drafts_describe(const draft_counts *counts); /* null if nothing was drafted. */
 

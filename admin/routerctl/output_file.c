@@ -1,6 +1,7 @@
 #include "admin/routerctl/output_file.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <libgen.h>
 #include <stdio.h>
 #include <string.h>
@@ -21,9 +22,35 @@ bool output_file_check(const char *path, errmsg *err) {
     return ok;
 }
 
+/* These three return 0 or an errno. */
+static int write_and_close(int fd, const buf *text) {
+    FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
+    if (!file) return errno;
+    bool ok = fwrite(text->data, 1, text->len, file) == text->len && !fflush(file) && (!fsync(fd) || errno == EINVAL);
+    int code = ok ? 0 : errno;
+    return fclose(file) && !code ? errno : code;
+}
+
+static int write_in_place(const char *path, const buf *text) {
+    return write_and_close(open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, DEFFILEMODE), text);
+}
+
+/* A file in a folder that is not ours, or one mounted by itself in a container, can only be overwritten. */
+static int replace(const char *file, mode_t mode, const buf *text) {
+    char *draft = mem_printf("%s.XXXXXX", file);
+    int fd = mkostemp(draft, O_CLOEXEC);
+    if (fd >= 0) fchmod(fd, mode & ACCESSPERMS);
+    int code = write_and_close(fd, text);
+    if (!code && rename(draft, file)) code = errno;
+    if (code && fd >= 0) unlink(draft);
+    free(draft);
+    return code == EACCES || code == EPERM || code == EROFS || code == EBUSY ? write_in_place(file, text) : code;
+}
+
 bool output_file_write(const char *path, const buf *text, errmsg *err) {
-    FILE *file = fopen(path, "we");
-    if (!file) return cannot_write(path, errno, err);
-    bool written = fwrite(text->data, 1, text->len, file) == text->len;
-    return (!fclose(file) && written) || cannot_write(path, errno, err);
+    struct stat old;
+    char *file = !stat(path, &old) && S_ISREG(old.st_mode) ? realpath(path, NULL) : NULL; /* A link stays one. */
+    int code = file ? replace(file, old.st_mode, text) : write_in_place(path, text);
+    free(file);
+    return !code || cannot_write(path, code, err);
 }

@@ -51,6 +51,18 @@ def test_servers_take_turns_with_the_same_prompts_and_their_own_names_and_keys(m
     assert (other.keys_seen, other.requests[-1]["model"]) == ({None, "Bearer k"}, "named")
 
 
+def test_advice_names_the_second_servers_own_key(mock, other):
+    other.key = "theirs"
+    result = mock.run("bench", "--against", other.url)
+    assert (result.returncode, "give --against-api-key" in result.stderr) == (5, True)
+
+
+def test_reports_hold_no_key_from_a_url(mock, other, tmp_path):
+    url, page = other.url.replace("//", "//secret@"), tmp_path / "report.html"
+    _, report, _ = compare(mock, other, "--against", url, "--html", page)
+    assert report["against"]["url"] == other.url and "secret" not in page.read_text()
+
+
 def test_ratios_follow_from_the_repeats(mock, other):
     other.script = lambda request: time.sleep(0.03) or answer(request)
     _, report, comparison = compare(mock, other, ANY_SPREAD, "--repeats=3")

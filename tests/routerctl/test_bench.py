@@ -80,6 +80,8 @@ def stalled():
         ([delta(content="a"), event({"error": {"message": "Worker lost."}}), usage(1), DONE], "Worker lost."),
         ([delta(content="a"), usage(1)], "ended before"),
         ([delta("abort", content="a"), usage(1), DONE], "abort"),
+        ([delta("abort"), event({"choices": [{"index": 1, "finish_reason": "stop"}]}), usage(1), DONE], "abort"),
+        ([delta("stop", content="a"), usage(0, 0), DONE], "no usage"),
         ([delta("stop", content="a"), usage(1), None], "transfer closed"),
         ([delta("stop", content="a"), DONE], "no usage"),
         ([b"data: {oops\n\n"], "not JSON"),
@@ -119,7 +121,8 @@ def test_real_bench_agrees_with_the_server(real, flag, protocol, prompts):
         (["--request-rate=1", "--concurrency=1"], "not both"),
         (["--prompts=exact", "--turns=2"], "--turns"),
         (["--prompts-file=x", "--input-len=5"], "--prompts-file"),
-        (["--against=file:///none"], "--against"),
+        (["--against=file:///none"], "routerctl: --against takes"),
+        (["--against=http://127.0.0.1:1/v1?key=k"], "routerctl: --against takes"),
         (["--against=file:///none", "--repeats=1"], "--repeats"),
         (["--requests=1000000", "--turns=1000"], "up to 1000000 requests"),
         (["--against-model=m"], "need --against"),
@@ -147,6 +150,11 @@ def test_conversations_go_on_from_the_replies(mock):
     assert (run["requests"], [len(history) for history in histories]) == (6, [1, 3, 5] * 2)
     assert histories[2][:3] == histories[1] and histories[1][1] == {"role": "assistant", "content": "Grüß dich"}
     assert histories[0] != histories[3]
+
+
+def test_the_default_run_has_eight_requests_or_more_in_whole_conversations(mock):
+    _, runs = mock.bench("--turns=3", "--concurrency=1,4")
+    assert [run["requests"] for run in runs] == [9, 18]
 
 
 def test_long_and_varied_prompts(mock):
@@ -220,6 +228,35 @@ def test_headroom_is_the_lowest_seen(mock):
     mock.script = lambda request: sampled.wait(20) and answer(request)
     _, [run] = mock.bench("--concurrency=1", "--requests=1", "--repeats=2")
     assert run["lowest_headroom"] == 0.25
+
+
+def vllm_metrics(n_rounds, *accepted):
+    name = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+    lines = [f'{name}{{position="{i}"}} {n}.0\n' for i, n in enumerate(accepted)]
+    return 200, f"vllm:spec_decode_num_drafts_total {n_rounds}.0\n{''.join(lines)}".encode()
+
+
+@pytest.mark.parametrize(
+    ("before", "counts"),
+    [
+        (vllm_metrics(10, 6, 0, 0), {"drafted": [20, 20, 20], "accepted": [14, 5, 0]}),
+        (vllm_metrics(25, 22, 1, 0), None),
+        ((500, b"Busy."), None),
+    ],
+    ids=["counted", "restarted", "unanswered"],
+)
+def test_drafts_are_those_of_the_run_alone(mock, before, counts):
+    mock.pages["/metrics"] = before
+    mock.script = lambda request: mock.pages.update({"/metrics": vllm_metrics(30, 20, 5, 0)}) or answer(request)
+    _, [run] = mock.bench("--concurrency=1", "--requests=1")
+    assert run["speculation"] == counts
+
+
+def test_a_cache_that_was_not_filled_is_not_measured_as_warm(mock):
+    mock.script = lambda request: (500, b"no") if len(mock.requests) == 1 else answer(request)
+    result, [run] = mock.bench("--prefix-cache=warm", "--concurrency=1", "--requests=2")
+    assert (result.returncode, run["failed"], run["output_tokens_per_second"]) == (1, 1, None)
+    assert run["first_failure"].startswith("while filling the cache")
 
 
 @pytest.mark.parametrize("mode", ["fresh", "off", "warm"])

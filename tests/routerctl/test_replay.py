@@ -1,11 +1,13 @@
 """routerctl replay, and the files of requests that it shares with bench."""
 
 import json
+import resource
+import subprocess
 
 import pytest
 from long.replay_failover import check
 from rig import MTP
-from scripted import DONE, HOSTILE, delta, event
+from scripted import DONE, HOSTILE, ROUTERCTL, delta, event
 
 REQUESTS = '{"messages": [{"role": "user", "content": "Grüße"}]}\n{"prompt": "b", "seed": 77}\n'
 
@@ -89,6 +91,44 @@ def test_a_failure_leaves_the_old_recording(mock, record, tmp_path):
     result = record()
     assert (result.returncode, (tmp_path / "out").read_bytes()) == (1, old)
     assert "/in:2: " in result.stderr and "Too long." in result.stderr
+
+
+def test_a_recording_that_cannot_be_written_whole_leaves_the_old_one(mock, record, tmp_path):
+    record()
+    old = (tmp_path / "out").read_bytes()
+    result = subprocess.run(
+        [ROUTERCTL, "--url", mock.url, "replay", tmp_path / "out", "--record", tmp_path / "out"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
+        restore_signals=False,  # Python ignores SIGXFSZ, so the write fails as on a full disk.
+        capture_output=True,
+        timeout=60,
+    )
+    assert (result.returncode, b"cannot write" in result.stderr, (tmp_path / "out").read_bytes()) == (1, True, old)
+    assert {path.name for path in tmp_path.iterdir()} == {"in", "out"}
+
+
+def test_a_recording_goes_through_a_link_or_a_pipe_and_keeps_its_permissions(mock, record, tmp_path):
+    (tmp_path / "kept").touch(0o640)
+    (tmp_path / "out").symlink_to("kept")
+    mode = (tmp_path / "kept").stat().st_mode
+    assert record().returncode == 0
+    assert ((tmp_path / "out").is_symlink(), (tmp_path / "kept").stat().st_mode) == (True, mode)
+    piped = mock.run("replay", tmp_path / "in", "--record", "/dev/stdout")
+    assert (piped.returncode, piped.stdout.splitlines()[:3]) == (0, (tmp_path / "kept").read_text().splitlines())
+
+
+def test_a_replay_asks_for_the_model_that_was_recorded(mock, tmp_path):
+    def models_asked(*args):
+        mock.requests.clear()
+        assert mock.run("replay", *args).returncode == 0
+        return [request["model"] for request in mock.requests]
+
+    mock.pages["/v1/models"] = (200, {"data": [{"id": "first"}, {"id": "second"}]})
+    (tmp_path / "in").write_text('{"prompt": "a"}\n{"prompt": "b", "model": "foreign"}')
+    assert models_asked(tmp_path / "in", "--record", tmp_path / "out", "--model=second") == ["second"] * 2
+    assert models_asked(tmp_path / "out") == ["second"] * 2
+    mock.pages["/v1/models"] = (200, {"data": [{"id": "renamed"}]})
+    assert models_asked(tmp_path / "out") == ["renamed"] * 2
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@
 #include <math.h>
 
 enum { REPORT_VERSION = 1, MAX_REQUESTS = 1000000, PAIRED_REPEATS = 5, DEFAULT_TURNS = 4, DEFAULT_INPUT_LEN = 1024 };
+enum { FEWEST_REQUESTS = 8, RATE_SECONDS = 30 }; /* In a repeat, without --requests. */
 #define LOWEST_RATE 0.001
 
 typedef struct {
@@ -71,19 +72,20 @@ static bool plan_workload(workload *w, errmsg *err) {
 
 static int n_conversations(const workload *w, int at_once, int usual) {
     if (config.n_requests) return config.n_requests;
-    return MAX(at_once, w->kind == PROMPTS_FILE ? (int)w->file.rows.n : usual / w->n_turns);
+    return MAX(at_once,
+               w->kind == PROMPTS_FILE ? (int)w->file.rows.n : MAX(usual, DIV_UP(FEWEST_REQUESTS, w->n_turns)));
 }
 
 static bool add_concurrency(campaign *c, int n, errmsg *err) {
     if (config.n_requests && config.n_requests < n)
         return err_set(err, "--requests %d cannot reach a concurrency of %d; raise it, or set --concurrency",
                        config.n_requests, n);
-    vec_push(&c->levels, (level){n, 0, n_conversations(&c->workload, n, MAX(8, 4 * n))});
+    vec_push(&c->levels, (level){n, 0, n_conversations(&c->workload, n, DIV_UP(4 * n, c->workload.n_turns))});
     return load_check_concurrency(n, err);
 }
 
 static void add_rate(campaign *c, double rate) {
-    vec_push(&c->levels, (level){load_capacity(), rate, n_conversations(&c->workload, 1, MAX(8, (int)(30 * rate)))});
+    vec_push(&c->levels, (level){load_capacity(), rate, n_conversations(&c->workload, 1, (int)(RATE_SECONDS * rate))});
 }
 
 static bool plan_levels(campaign *c, errmsg *err) {
@@ -112,13 +114,11 @@ static bool check_size(const campaign *c, errmsg *err) {
 static outcome find_servers(campaign *c, client *first, errmsg *err) {
     c->servers[0].client = first;
     if (config.http2) client_use_http2(first);
-    if (config.against && !(c->servers[1].client = client_sibling(first, config.against, config.against_key, err))) {
-        err_prefix(err, "--against");
+    if (config.against && !(c->servers[1].client = client_against(first, config.against, config.against_key, err)))
         return OUTCOME_USAGE;
-    }
     for (int i = 0; i < c->n_servers; i++) {
         target *t = &c->servers[i];
-        outcome result = client_model(t->client, i ? config.against_model : config.model, &t->model, err);
+        outcome result = client_model(t->client, i ? config.against_model : config.model, NULL, &t->model, err);
         if (result && i) err_prefix(err, "--against");
         if (result) return result;
     }
@@ -185,7 +185,7 @@ static const option options[] = {
     {"request-rate", OPTION_TEXT, FIELD(rates), "LIST", "Instead, requests a second at random times; one run for each.",
      0, 0},
     {"requests", OPTION_INT, FIELD(n_requests), "N",
-     "Requests or conversations in a repeat. Default: 4 times the concurrency, and at least 8 requests.", 1,
+     "Requests or conversations in a repeat. Default: 4 times the concurrency, or 30 seconds' worth; at least 8.", 1,
      MAX_REQUESTS},
     {"repeats", OPTION_INT, FIELD(n_repeats), "N", "Of each run. Default: 1, or 5 with --against.", 1, 1000},
     {"prompts", OPTION_CHOICE, FIELD(prompts), "auto|chat|multi-turn|random|exact",

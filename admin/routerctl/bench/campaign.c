@@ -60,15 +60,28 @@ static trial run_repeat(const campaign *c, size_t at, int server, int repeat) {
     return t;
 }
 
+/* A cache that was not wholly filled makes the first repeat a different job, so that repeat takes the failures. */
+static void add_failures(trial *first, const trial *fill) {
+    if (!fill->n_failed) return;
+    first->n_failed = MAX(first->n_failed, fill->n_failed);
+    first->first_cause = fill->first_cause;
+    err_prefix(&first->first_cause, "while filling the cache");
+}
+
 /* In the order A B, B A, A B, so that a steady drift of the machine favours neither. */
 static void run_repeats(const campaign *c, size_t at, trial *trials[2]) {
+    trial fills[2] = {0};
     for (int server = 0; server < c->n_servers && c->workload.cache == CACHE_WARM; server++)
-        free(run_repeat(c, at, server, -1).samples);
+        fills[server] = run_repeat(c, at, server, -1);
     for (int repeat = 0; repeat < c->n_repeats; repeat++)
         for (int turn = 0; turn < c->n_servers; turn++) {
             int server = (turn + repeat) % c->n_servers;
             trials[server][repeat] = run_repeat(c, at, server, repeat);
         }
+    for (int server = 0; server < c->n_servers; server++) {
+        add_failures(trials[server], &fills[server]);
+        free(fills[server].samples);
+    }
 }
 
 typedef struct {

@@ -11,5 +11,5 @@ typedef struct {
 
 typedef struct monitor monitor;
 
-monitor *monitor_start(const client *c);
+monitor *monitor_start(const client *c, bool has_headroom);
 conditions monitor_finish(monitor *m); /* And frees it. */

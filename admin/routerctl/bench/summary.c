@@ -180,8 +180,9 @@ const measure *summary_main_measure(const json_t *run) {
     return &measures[json_is_number(json_object_get(run, "request_rate")) ? MEASURE_END_TO_END : MEASURE_OUTPUT];
 }
 
-double summary_value(const json_t *run_or_repeat, const measure *m) {
-    const json_t *value = json_object_get(run_or_repeat, m->key);
+/* NAN if it is null. */
+static double value_of(const json_t *repeat, const measure *m) {
+    const json_t *value = json_object_get(repeat, m->key);
     if (m->is_time) value = json_object_get(value, "median");
     return json_is_number(value) ? json_number_value(value) : NAN;
 }
@@ -189,7 +190,7 @@ double summary_value(const json_t *run_or_repeat, const measure *m) {
 double *summary_by_repeat(const json_t *run, const measure *m) {
     const json_t *repeats = json_object_get(run, "repeats");
     double *values = mem_zalloc(json_array_size(repeats), sizeof *values);
-    for (size_t i = 0; i < json_array_size(repeats); i++) values[i] = summary_value(json_array_get(repeats, i), m);
+    for (size_t i = 0; i < json_array_size(repeats); i++) values[i] = value_of(json_array_get(repeats, i), m);
     return values;
 }
 

@@ -16,7 +16,6 @@ extern const measure measures[N_MEASURES];
 
 /* At a fixed rate of requests the output rate is the client's, so latency is what tells servers apart. */
 const measure *summary_main_measure(const json_t *run);
-double summary_value(const json_t *run_or_repeat, const measure *m); /* NAN if it is null. */
-double *summary_by_repeat(const json_t *run, const measure *m);      /* The caller frees it. */
+double *summary_by_repeat(const json_t *run, const measure *m); /* NAN for null. The caller frees it. */
 
 json_t *figure(double value); /* Rounded to three decimals; null unless it is finite. */

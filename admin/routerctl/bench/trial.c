@@ -1,7 +1,10 @@
 #include "admin/routerctl/bench/trial.h"
 
+#include "admin/routerctl/bench/scrape.h"
 #include "admin/routerctl/load.h"
 #include "common/util.h"
+
+#include <math.h>
 
 typedef struct {
     const target *server;
@@ -44,7 +47,7 @@ static void record(void *context, int index, const completion *c, outcome result
     static const errmsg no_usage = {"the server sent no usage, so its tokens cannot be counted"};
     running *r = context;
     trial *t = &r->trial;
-    if (!result && (c->stats.n_output < 0 || c->stats.n_prompt < 0)) {
+    if (!result && (c->stats.n_output < 0 || c->stats.n_prompt <= 0)) { /* Some proxies fill usage with zeros. */
         result = OUTCOME_FAILED;
         cause = &no_usage;
     }
@@ -70,8 +73,8 @@ trial trial_run(const target *server, const workload *w, const trial_plan *plan)
                  plan,
                  mem_zalloc((size_t)n, sizeof(json_t *)),
                  {.samples = mem_zalloc((size_t)n, sizeof(sample)), .n_samples = n, .start_ns = UINT64_MAX}};
-    draft_counts before = drafts_read(server->client);
-    monitor *watch = monitor_start(server->client);
+    scrape before = scrape_read(server->client);
+    monitor *watch = monitor_start(server->client, !isnan(before.headroom));
     load_run(server->client, &(load_plan){.label = plan->label,
                                           .n_chains = plan->level.n_conversations,
                                           .chain_length = w->n_turns,
@@ -83,8 +86,8 @@ trial trial_run(const target *server, const workload *w, const trial_plan *plan)
                                           .request = make_request,
                                           .ended = record});
     r.trial.conditions = monitor_finish(watch);
-    r.trial.drafts = drafts_read(server->client);
-    drafts_accumulate(&r.trial.drafts, &before, -1);
+    scrape after = scrape_read(server->client);
+    r.trial.drafts = scrape_drafts_between(&before, &after);
     free(r.replies);
     return r.trial;
 }

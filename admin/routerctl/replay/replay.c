@@ -63,12 +63,16 @@ static outcome report_failures(const session *s, const char *path, errmsg *err) 
                 s->answers[s->first_failed].failure);
 }
 
-/* Seeds follow the rows, so that recording one file twice gives one recording. */
+/* Seeds follow the rows, so that recording one file twice gives one recording. A model that did not answer is not
+ * recorded, or a replay would ask for it. */
+static void settle_request(json_t *body, size_t index) {
+    if (!json_object_get(body, "seed")) json_object_set_new(body, "seed", json_integer((json_int_t)index + 1));
+    if (config.model) json_object_del(body, "model");
+}
+
 static outcome record(const invocation *in, session *s, errmsg *err) {
     size_t n = s->file.rows.n;
-    for (size_t i = 0; i < n; i++)
-        if (!json_object_get(s->file.rows.at[i].body, "seed"))
-            json_object_set_new(s->file.rows.at[i].body, "seed", json_integer((json_int_t)i + 1));
+    for (size_t i = 0; i < n; i++) settle_request(s->file.rows.at[i].body, i);
     send_all(in->client, s);
     if (s->n_failed) return report_failures(s, in->words[0], err);
     if (!recording_write(config.record, &s->file, s->answers, s->model, err)) return OUTCOME_FAILED;
@@ -114,7 +118,9 @@ static void free_session(session *s) {
 static outcome run_replay(const invocation *in, errmsg *err) {
     session s = {0};
     if (config.http2) client_use_http2(in->client);
-    outcome result = prepare(in, &s, err) ? client_model(in->client, config.model, &s.model, err) : OUTCOME_USAGE;
+    outcome result = prepare(in, &s, err) ? OUTCOME_OK : OUTCOME_USAGE;
+    if (!result)
+        result = client_model(in->client, config.model, json_object_get(s.file.header, "model"), &s.model, err);
     if (!result) result = (config.record ? record : replay)(in, &s, err);
     free_session(&s);
     return result;
@@ -126,7 +132,8 @@ static const option options[] = {
      0},
     {"concurrency", OPTION_INT, FIELD(concurrency), "N", "Requests open at once.", 1, LOAD_MAX_CONCURRENCY},
     {"exact", OPTION_FLAG, FIELD(exact), NULL, "Count an output that is only equal once parsed as drift.", 0, 0},
-    {"model", OPTION_TEXT, FIELD(model), "NAME", "Default: a request's own, or the first that the server lists.", 0, 0},
+    {"model", OPTION_TEXT, FIELD(model), "NAME", "Default: a request's own, the recording's, or the server's first.", 0,
+     0},
     {"http2", OPTION_FLAG, FIELD(http2), NULL, "Use HTTP/2 on an http:// URL. An https:// URL negotiates it.", 0, 0},
     {"timeout", OPTION_INT, FIELD(timeout_s), "SECONDS", "A request that takes longer has failed.", 1, 1000000},
     {0},
