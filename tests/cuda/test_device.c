@@ -1,5 +1,5 @@
 /* The host code: weights on their way to the card, row counts, graphs and failures. */
-#include "tests/test.h"
+#include "tests/cuda/card.h"
 
 #include "common/half.h"
 #include "common/mem.h"
@@ -21,27 +21,7 @@ static const op_shape SHAPE = {.hidden = HIDDEN,
                                .max_samples = MAX_SAMPLES,
                                .max_positions = 64};
 
-static const op_backend *cuda;
-static op_device *dev;
-static errmsg err;
 static uint64_t rng;
-
-#define SUCCEEDS(call)                                                                                                 \
-    if (!(call)) fail_msg("%s", err.text)
-
-static void open_with(const op_shape *shape) {
-    op_info info;
-    cuda->close(dev);
-    SUCCEEDS(dev = cuda->open(&(op_options){0}, &info, &err));
-    if (shape) SUCCEEDS(cuda->prepare(dev, shape, &err));
-}
-
-static int close_device(void **state) {
-    (void)state;
-    cuda->close(dev);
-    dev = NULL;
-    return 0;
-}
 
 static void assert_says(const char *text) {
     if (!strstr(err.text, text)) fail_msg("\"%s\" does not say \"%s\"", err.text, text);
@@ -54,8 +34,7 @@ static void *random_values(op_type type, size_t n) {
 }
 
 static void *on_device(const void *host, size_t n_bytes) {
-    void *memory;
-    SUCCEEDS(memory = cuda->alloc(dev, n_bytes, &err));
+    void *memory = allocate(n_bytes);
     if (host) cuda->upload(dev, memory, host, n_bytes);
     SUCCEEDS(cuda->wait(dev, &err));
     return memory;

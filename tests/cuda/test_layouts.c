@@ -1,5 +1,5 @@
 /* Quantised matrices beyond the conformance check: unrounded weights, sizes, long loads, and who multiplies FP8. */
-#include "tests/test.h"
+#include "tests/cuda/card.h"
 
 #include "common/mem.h"
 #include "common/random_part.h"
@@ -26,29 +26,11 @@ static const op_shape SHAPE = {.hidden = EMULATED ? 256 : 5120,
                                .max_samples = MAX_ROWS,
                                .max_positions = 64};
 
-static const op_backend *cuda;
-static op_device *dev;
-static errmsg err;
 static uint64_t rng;
 
-#define SUCCEEDS(call)                                                                                                 \
-    if (!(call)) fail_msg("%s", err.text)
-
-static int open_device(void **state __attribute__((unused))) {
-    op_info info;
-    SUCCEEDS((dev = cuda->open(&(op_options){0}, &info, &err)) && cuda->prepare(dev, &SHAPE, &err));
+static int open_device(void **state UNUSED) {
+    open_with(&SHAPE);
     return 0;
-}
-
-static int close_device(void **state __attribute__((unused))) {
-    cuda->close(dev);
-    return 0;
-}
-
-static void *allocate(size_t n_bytes) {
-    void *memory;
-    SUCCEEDS(memory = cuda->alloc(dev, n_bytes, &err));
-    return memory;
 }
 
 static void *fetch(const void *device, size_t n_bytes) {
