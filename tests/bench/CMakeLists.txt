@@ -1,11 +1,11 @@
 # ballast_bench(NAME LIBS...): bench_NAME.c as a program beside the tests. CTest does not run it.
 function(ballast_bench name)
-  ballast_program(bench_${name} SOURCES bench_${name}.c LIBS ${ARGN})
+  ballast_program(bench_${name} SOURCES bench_${name}.c LIBS ${ARGN} statistics)
   set_target_properties(bench_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 endfunction()
 
 add_library(step_times STATIC step_times.c)
-target_link_libraries(step_times PUBLIC harness)
+target_link_libraries(step_times PUBLIC harness PRIVATE statistics)
 
 ballast_bench(attention kernels_cpu)
 ballast_bench(chat chat)

@@ -2,6 +2,7 @@
  * CPU time to index the vocabulary, and then for each request (tests/grammar/cases.h) to compile it and to follow its
  * "texts" with a mask before every token. Each grammar is new to the cache. tests/grammar/collection.py writes such
  * requests from a public collection of schemas. */
+#include "admin/routerctl/bench/statistics.h"
 #include "common/util.h"
 #include "tests/grammar/cases.h"
 
@@ -61,18 +62,13 @@ static void measure(const vocabulary *v, const json_t *request, results *r) {
     buf_free(&grammar);
 }
 
-static int ascending(const void *a, const void *b) {
-    double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
-}
-
 static void report(const char *name, timings t) {
     if (!t.n) return;
-    qsort(t.at, t.n, sizeof *t.at, ascending);
+    statistics_sort(t.at, t.n);
     double sum = 0;
     for (size_t i = 0; i < t.n; i++) sum += t.at[i];
-    printf("%-8s %8zu %9.1f %9.1f %9.1f %9.1f %9.1f\n", name, t.n, t.at[t.n / 2], sum / (double)t.n, t.at[t.n * 9 / 10],
-           t.at[t.n * 99 / 100], t.at[t.n - 1]);
+    printf("%-8s %8zu %9.1f %9.1f %9.1f %9.1f %9.1f\n", name, t.n, statistics_quantile(t.at, t.n, 0.5),
+           sum / (double)t.n, statistics_quantile(t.at, t.n, 0.9), statistics_quantile(t.at, t.n, 0.99), t.at[t.n - 1]);
     free(t.at);
 }
 

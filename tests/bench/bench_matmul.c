@@ -1,5 +1,6 @@
 /* Times the CPU's matmul for each weight layout and several numbers of rows. The matrices are too many to stay in
  * cache, as in a model. Run it with --help. */
+#include "admin/routerctl/bench/statistics.h"
 #include "common/mem.h"
 #include "common/options.h"
 #include "common/random_part.h"
@@ -27,19 +28,17 @@ static const option plan_options[] = {
     {0},
 };
 
-static int compare(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
-
 /* The first quartile, which other programs disturb less than the median. */
-static int time_ns(const plan *p, op_device *dev, op_matrix **w, int n_matrices, float *x, float *y, int n_rows) {
-    static int times[1 << 16];
+static double time_ns(const plan *p, op_device *dev, op_matrix **w, int n_matrices, float *x, float *y, int n_rows) {
+    static double times[1 << 16];
     size_t n = 0;
     for (uint64_t end_ns = clock_ns() + p->ms * MS_NS; n < COUNT_OF(times) && clock_ns() < end_ns; n++) {
         uint64_t start_ns = clock_ns();
         op_backend_cpu()->matmul(dev, y, x, w[n % n_matrices], n_rows);
-        times[n] = (int)(clock_ns() - start_ns);
+        times[n] = (double)(clock_ns() - start_ns);
     }
-    qsort(times, n, sizeof *times, compare);
-    return times[n / 4];
+    statistics_sort(times, n);
+    return statistics_quantile(times, n, 0.25);
 }
 
 static void time_layout(const plan *p, layout_kind kind, float *x, float *y) {

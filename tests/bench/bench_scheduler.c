@@ -1,5 +1,6 @@
 /* The host's work in a step with 256 requests decoding at the 27B's page counts: planning and committing, and on top of
  * that deciding what to draft. No model runs. */
+#include "admin/routerctl/bench/statistics.h"
 #include "common/util.h"
 #include "worker/speculation/speculation.h"
 
@@ -11,14 +12,10 @@ static sched_request requests[N_RUNNING];
 static request_drafts request_state[N_RUNNING], *drafts[N_RUNNING];
 static op_outcome outcomes[N_RUNNING];
 
-static int compare(const void *a, const void *b) {
-    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
-}
-
-static void report(const char *what, uint64_t *ns) {
-    qsort(ns, N_STEPS, sizeof *ns, compare);
-    uint64_t median = ns[N_STEPS / 2], p99 = ns[N_STEPS - N_STEPS / 100];
-    printf("%-12s median %6.1f us   p99 %6.1f us\n", what, (double)median / 1e3, (double)p99 / 1e3);
+static void report(const char *what, double *ns) {
+    statistics_sort(ns, N_STEPS);
+    printf("%-12s median %6.1f us   p99 %6.1f us\n", what, statistics_quantile(ns, N_STEPS, 0.5) / 1e3,
+           statistics_quantile(ns, N_STEPS, 0.99) / 1e3);
 }
 
 static void answer(sched_batch *plan, uint64_t *rng) {
@@ -32,8 +29,17 @@ static void answer(sched_batch *plan, uint64_t *rng) {
 }
 
 int main(void) {
-    static uint64_t scheduling[N_STEPS], drafting[N_STEPS];
-    sched *s = sched_new(&(sched_config){80000, 32, 74, N_RUNNING, 4096, 4096, 2048, true, 256, OP_MAX_CHAIN});
+    static double scheduling[N_STEPS], drafting[N_STEPS];
+    sched *s = sched_new(&(sched_config){.n_pages = 80000,
+                                         .page_tokens = 32,
+                                         .state_pages = 74,
+                                         .max_seqs = N_RUNNING,
+                                         .max_rows = 4096,
+                                         .max_chunk = 4096,
+                                         .horizon = 2048,
+                                         .prefix_caching = true,
+                                         .max_draft_rows = 256,
+                                         .max_chain = OP_MAX_CHAIN});
     speculation *policy = speculation_new(&(speculation_config){0, OP_MAX_CHAIN, 256, NULL});
     uint64_t rng = 1;
     for (sched_request *r = requests; r < requests + N_RUNNING; r++) {
@@ -52,8 +58,8 @@ int main(void) {
         sched_commit(s);
         uint64_t t4 = clock_ns();
         speculation_next(policy, plan, drafts, outcomes, 1, 50 * MS_NS);
-        drafting[step] = t3 - t2 + clock_ns() - t4;
-        scheduling[step] = t1 - t0 + t4 - t3;
+        drafting[step] = (double)(t3 - t2 + clock_ns() - t4);
+        scheduling[step] = (double)(t1 - t0 + t4 - t3);
         step += plan->n_items == N_RUNNING && plan->n_rows == N_RUNNING + plan->n_draft_rows;
     }
     report("scheduler", scheduling);

@@ -1,18 +1,15 @@
 #include "tests/bench/step_times.h"
 
+#include "admin/routerctl/bench/statistics.h"
 #include "common/log.h"
 #include "common/util.h"
 
 #include <stdio.h>
 
-static int compare(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 /* Frees the times. */
 static step_times summarise(double *ms, int n_times) {
-    qsort(ms, n_times, sizeof *ms, compare);
-    step_times t = {ms[n_times / 2], ms[0]};
+    statistics_sort(ms, n_times);
+    step_times t = {statistics_quantile(ms, n_times, 0.5), ms[0]};
     free(ms);
     return t;
 }

@@ -1,5 +1,5 @@
 add_library(fleet_world STATIC agents.c replica.c world.c)
-target_link_libraries(fleet_world PUBLIC router scheduler)
+target_link_libraries(fleet_world PUBLIC router scheduler PRIVATE statistics)
 
 ballast_test(fleet SOURCES test_fleet.c LIBS fleet_world)
 ballast_test(fleet_failover SOURCES test_failover.c LIBS fleet_world)

@@ -1,5 +1,6 @@
 #include "tests/fleet/agents.h"
 
+#include "admin/routerctl/bench/statistics.h"
 #include "tests/fleet/world.h"
 
 #include <math.h>
@@ -98,11 +99,6 @@ static void turn_ended(world_request *r) {
     world_after(t->world, log_uniform(a, 100, 10000) * MS_NS, take_turn, a);
 }
 
-static int by_value(const void *a, const void *b) {
-    double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
-}
-
 static uint64_t busy_ns(const world *w) {
     uint64_t sum = 0;
     for (uint32_t i = 0; i < w->n_replicas; i++) sum += w->replicas[i].busy_ns;
@@ -113,10 +109,10 @@ static agents_result summarise(trial *t, uint64_t measured_busy_ns) {
     double *ms = t->first_token_ms.at;
     size_t n = t->first_token_ms.n;
     CHECK(n);
-    qsort(ms, n, sizeof *ms, by_value);
+    statistics_sort(ms, n);
     return (agents_result){.n_turns = (uint32_t)n,
-                           .median_ms = ms[n / 2],
-                           .p99_ms = ms[n * 99 / 100],
+                           .median_ms = statistics_quantile(ms, n, 0.5),
+                           .p99_ms = statistics_quantile(ms, n, 0.99),
                            .longest_ms = ms[n - 1],
                            .hit_rate = (double)t->n_cached / (double)t->n_prompt,
                            .busy = (double)measured_busy_ns / (double)(t->end_ns - t->begin_ns) / WORLD_MAX_REPLICAS};

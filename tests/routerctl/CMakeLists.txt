@@ -1,4 +1,4 @@
-ballast_test(statistics SOURCES test_statistics.c ${PROJECT_SOURCE_DIR}/admin/routerctl/bench/statistics.c)
+ballast_test(statistics SOURCES test_statistics.c LIBS statistics)
 
 # Loaded in place of the driver's library by test_against.py.
 add_library(fake_nvml MODULE fake_nvml.c)
