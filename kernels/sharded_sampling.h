@@ -4,8 +4,8 @@
  *
  *  1. sharded_summary   settles the greedy token, the maximum, min-p, top-k and the log-probabilities.
  *  2. sharded_draws     Whatever threshold top-p comes to, it only cuts tokens from below. So the winner is a token
- * whose noisy score beats that of every token with an s at least as high: a leader. The i-th likeliest token leads with
- * a chance of at most 1 / i, so a row has a dozen at most on average.
+ *                       whose noisy score beats that of every token with an s at least as high: a leader. The i-th
+ *                       likeliest leads with a chance of at most 1 / i, so a row has a dozen at most on average.
  *  3. sharded_masses    The mass above each leader says whether top-p keeps it, and the best one kept is the token.
  *
  * A list holds the SHARDED_MAX_LEADERS - 1 best leaders and the likeliest, which top-p always keeps. The chance that a

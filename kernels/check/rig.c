@@ -12,7 +12,8 @@ int check_state_pages(const op_shape *shape) {
     return (int)DIV_UP((CHECK_LAYER + 1) * op_state_layer_bytes(&shape->gdn), shape->page_bytes);
 }
 
-int check_pool_pages(const op_shape *shape) {
+/* All the lists, and page 0, which none names. */
+static int pool_pages(const op_shape *shape) {
     return 1 + CHECK_SEQS * MAX(check_kv_pages(shape), CHECK_STATE_SLOTS * check_state_pages(shape));
 }
 
@@ -55,13 +56,13 @@ bool rig_prepare(rig *r, errmsg *err) {
     b->tokens = take(r, sizeof *b->tokens * shape->max_rows);
     b->row_seq = take(r, sizeof *b->row_seq * shape->max_rows);
     b->seqs = take(r, sizeof *b->seqs * shape->max_seqs);
-    b->pages = take(r, sizeof *b->pages * check_pool_pages(shape));
+    b->pages = take(r, sizeof *b->pages * pool_pages(shape));
     b->samples = take(r, sizeof *b->samples * shape->max_samples);
     b->biases = take(r, sizeof *b->biases * shape->max_samples * shape->n_vocab);
     b->masks = take(r, sizeof *b->masks * shape->max_samples * op_mask_words(shape->n_vocab));
     b->seen = take(r, sizeof *b->seen * shape->max_samples * shape->n_vocab);
     b->results = take(r, sizeof *b->results * shape->max_samples);
-    b->pool = take(r, shape->page_bytes * check_pool_pages(shape));
+    b->pool = take(r, shape->page_bytes * pool_pages(shape));
     b->outcomes = take(r, sizeof *b->outcomes * shape->max_seqs);
     r->chain = take_chain(r);
     r->log = take(r, sizeof(float) * MAX(1, 2 * shape->max_draft_rows * op_gdn_width(&shape->gdn)));

@@ -36,7 +36,6 @@ typedef struct {
 
 int check_kv_pages(const op_shape *shape);    /* Of one sequence. */
 int check_state_pages(const op_shape *shape); /* Of one state. */
-int check_pool_pages(const op_shape *shape);  /* All the lists, and page 0, which none names. */
 
 /* rig_close is due even after a failure. */
 bool rig_open(rig *r, const op_backend *backend, const op_options *options, const op_shape *shape, errmsg *err);

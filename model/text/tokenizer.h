@@ -54,6 +54,5 @@ bool tokenizer_is_special(const tokenizer *t, uint32_t id);                /* Dr
 uint32_t tokenizer_find(const tokenizer *t, const char *text, size_t len); /* The token with these bytes, or NONE. */
 uint32_t tokenizer_size(const tokenizer *t);                               /* The highest id, plus one. */
 
-/* The bos_token and eos_token of tokenizer_config.json, or TOKEN_NONE. */
-uint32_t tokenizer_bos(const tokenizer *t);
+/* The eos_token of tokenizer_config.json, or TOKEN_NONE. */
 uint32_t tokenizer_eos(const tokenizer *t);

@@ -145,7 +145,7 @@ TEST(each_pre_tokenizer_brings_its_own_settings) {
         if (!t) fail_msg("%s", err.text);
         id_vec composed = encode(t, "\u00e9"), apart = encode(t, "e\u0301");
         assert_int_equal(composed.n == apart.n, families[i].nfc);
-        assert_int_equal(composed.at[0] == tokenizer_bos(t), families[i].bos);
+        assert_int_equal(composed.at[0] == tokenizer_find(t, "<|endoftext|>", 13), families[i].bos);
         free(composed.at);
         free(apart.at);
         tokenizer_free(t);

@@ -213,7 +213,6 @@ TEST(the_configuration_adds_and_names_tokens) {
                          "\"bos_token\": null, \"eos_token\": {\"content\": \"<|im_end|>\"},"
                          "\"added_tokens_decoder\": {\"3000\": {\"content\": \"<tts>\", \"special\": true}}}";
     tokenizer *t = with_changes(NULL, config, &(errmsg){0});
-    assert_int_equal(tokenizer_bos(t), TOKEN_NONE);
     assert_int_equal(tokenizer_eos(t), find(qwen, "<|im_end|>"));
     assert_int_equal(tokenizer_size(t), 3001);
     assert_int_equal(find(t, "<tts>"), 3000);

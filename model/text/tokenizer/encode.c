@@ -145,5 +145,4 @@ uint32_t tokenizer_find(const tokenizer *t, const char *text, size_t len) {
 }
 
 uint32_t tokenizer_size(const tokenizer *t) { return (uint32_t)t->vocab.tokens.n; }
-uint32_t tokenizer_bos(const tokenizer *t) { return t->bos; }
 uint32_t tokenizer_eos(const tokenizer *t) { return t->eos; }

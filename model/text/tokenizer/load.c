@@ -218,7 +218,6 @@ static bool load_config(tokenizer *t, const char *json, size_t len, errmsg *err)
     json_t *config = json_loadb(json, len, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
     if (!config) return err_set(err, "tokenizer_config.json: line %d: %s", error.line, error.text);
     bool ok = load_config_tokens(t, json_object_get(config, "added_tokens_decoder"), err);
-    t->bos = named_token(t, config, "bos_token");
     t->eos = named_token(t, config, "eos_token");
     json_decref(config);
     return ok || err_prefix(err, "tokenizer_config.json");
@@ -227,7 +226,7 @@ static bool load_config(tokenizer *t, const char *json, size_t len, errmsg *err)
 tokenizer *tokenizer_new(const char *json, size_t json_len, const char *config, size_t config_len, errmsg *err) {
     unicode_setup();
     tokenizer *t = mem_zalloc(1, sizeof *t);
-    t->bos = t->eos = TOKEN_NONE;
+    t->eos = TOKEN_NONE;
     if (load_file(t, json_len ? json : "", json_len, err) && (!config || load_config(t, config, config_len, err)))
         return t;
     tokenizer_free(t);

@@ -14,5 +14,5 @@ struct tokenizer {
     vocab vocab; /* Holds the added tokens too, but finds only the model's own. */
     bpe *bpe;
     id_vec prefix, suffix; /* What add_special_tokens adds. */
-    uint32_t bos, eos;
+    uint32_t eos;
 };
