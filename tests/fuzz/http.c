@@ -30,7 +30,8 @@ static void note(http_request *request) {
 static void hold(http_request *request) {
     for (int i = 0; i < MAX_HELD; i++)
         if (!held[i]) {
-            http_watch(held[i] = request, forget, NULL, &held[i]);
+            held[i] = request;
+            http_watch(request, forget, NULL, &held[i]);
             return;
         }
     http_abort(request);
