@@ -119,6 +119,10 @@ static bool make_loop(router *r) {
 
 static void handle(void *context, http_request *request) { api_handle(((router *)context)->api, request); }
 
+static bool wants_body(void *context, const http_request *request) {
+    return api_wants_body(((router *)context)->api, request);
+}
+
 static bool listen_for_clients(router *r, errmsg *err) {
     const router_config *config = r->config;
     http_config http = http_defaults();
@@ -128,6 +132,7 @@ static bool listen_for_clients(router *r, errmsg *err) {
     http.key_path = config->ssl_keyfile;
     http.max_body_bytes = config->max_body_bytes;
     http.max_receiving_bytes = MAX(http.max_receiving_bytes, 4 * config->max_body_bytes);
+    http.wants_body = wants_body;
     http.max_connections = config->max_connections;
     http.send_timeout_ms = config->send_timeout_seconds * 1000;
     return (r->http = http_server_new(r->base, &http, handle, r, err)) != NULL;

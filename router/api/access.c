@@ -155,8 +155,12 @@ static bool has_cache_to_itself(const access_policy *policy, const http_request 
     return policy->api_keys.n == 1 && find_borne(&policy->api_keys, request);
 }
 
-bool access_check(const access_policy *policy, access_level level, http_request *request, api_error *e) {
-    if (is_allowed_page(policy, level, request)) origins_share_answer(request);
+bool access_allows(const access_policy *policy, access_level level, const http_request *request, api_error *e) {
     if (level == ACCESS_CLIENT || level == ACCESS_OPEN) return check_client(policy, level, request, e);
     return (level == ACCESS_CACHE && has_cache_to_itself(policy, request)) || check_admin(policy, request, e);
+}
+
+bool access_check(const access_policy *policy, access_level level, http_request *request, api_error *e) {
+    if (is_allowed_page(policy, level, request)) origins_share_answer(request);
+    return access_allows(policy, level, request, e);
 }

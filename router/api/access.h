@@ -34,5 +34,7 @@ void access_free(access_policy *policy); /* Accepts NULL. */
 bool access_answer_preflight(const access_policy *policy, access_level level, http_request *request);
 /* Also adds the CORS headers that the answer needs. */
 bool access_check(const access_policy *policy, access_level level, http_request *request, api_error *e);
+/* The same verdict, with no header added to the answer. */
+bool access_allows(const access_policy *policy, access_level level, const http_request *request, api_error *e);
 const tenant *access_tenant(const access_policy *policy, const http_request *request); /* Never NULL. */
 bool access_is_exposed(const access_policy *policy); /* Whether other machines can use the model without a key. */

@@ -60,12 +60,21 @@ static bool is_turned_away(const api *a, const route *r) {
     return r->access == ACCESS_CLIENT && !strcmp(r->method, "POST") && api_is_drained(a);
 }
 
+static access_level level_of(const route *r) { return r ? r->access : ACCESS_CLIENT; }
+
+bool api_wants_body(void *context, const http_request *request) {
+    const api *a = context;
+    access_level level = level_of(find_route(request->path));
+    api_error e;
+    return level != ACCESS_OPEN && access_allows(a->config->policy, level, request, &e);
+}
+
 void api_handle(void *context, http_request *request) {
     api *a = context;
     const route *r = find_route(request->path);
     const char *method = strcmp(request->method, "HEAD") ? request->method : "GET";
     api_error e;
-    access_level level = r ? r->access : ACCESS_CLIENT;
+    access_level level = level_of(r);
     if (access_answer_preflight(a->config->policy, level, request)) return;
     if (!access_check(a->config->policy, level, request, &e)) {
         api_refuse(a, request, &e);

@@ -45,6 +45,13 @@ exchange *exchange_new(conn *c) {
     return x;
 }
 
+static void discard_request(exchange *x) {
+    buf_free(&x->request.body);
+    buf_free(&x->fields);
+    buf_free(&x->target);
+    set_charge(x, BASE_BYTES);
+}
+
 void exchange_refuse(exchange *x, int status, const char *code, const char *format, ...) {
     if (!is_receiving(x)) return;
     va_list args;
@@ -57,10 +64,7 @@ void exchange_refuse(exchange *x, int status, const char *code, const char *form
     CHECK(n <= sizeof body);
     json_decref(error);
 
-    buf_free(&x->request.body);
-    buf_free(&x->fields);
-    buf_free(&x->target);
-    set_charge(x, BASE_BYTES);
+    discard_request(x);
     x->state = EXCHANGE_LENT;
     static const http_header retry[] = {{"retry-after", "1"}, {0}};
     http_respond(&x->request, status, "application/json", status == 503 ? retry : NULL, body, n);
@@ -91,7 +95,17 @@ static const char *path_of(char *target) {
     return path ? path : "/";
 }
 
-bool exchange_end_head(exchange *x) {
+static void answer_if_body_unwanted(exchange *x) {
+    const http_server *server = x->conn->server;
+    http_filter *wants_body = server->config.wants_body;
+    if (!is_receiving(x) || !wants_body || wants_body(server->context, &x->request)) return;
+    x->state = EXCHANGE_LENT;
+    server->handler(server->context, &x->request);
+    CHECK(x->state > EXCHANGE_LENT);
+    discard_request(x);
+}
+
+bool exchange_end_head(exchange *x, bool has_body) {
     if (x->state != EXCHANGE_HEADERS) return false;
     conn *c = x->conn;
     x->state = EXCHANGE_BODY;
@@ -105,6 +119,7 @@ bool exchange_end_head(exchange *x) {
     }
     const char *length = http_request_header(&x->request, "content-length");
     if (length && strtoull(length, NULL, 10) > c->server->config.max_body_bytes) refuse_body(x);
+    if (has_body) answer_if_body_unwanted(x);
     const char *expect = http_request_header(&x->request, "expect");
     return expect && !strcasecmp(expect, "100-continue");
 }
@@ -279,6 +294,15 @@ void exchange_report_drained(conn *c) {
     }
 }
 
+static void abandon(exchange *x) {
+    bool was_lent = x->state == EXCHANGE_LENT;
+    x->state = EXCHANGE_GONE;
+    x->conn->held_bytes -= exchange_waiting(x);
+    x->out_taken = 0;
+    buf_free(&x->out);
+    if (was_lent && x->gone) x->gone(x->context);
+}
+
 void exchange_tick(exchange *x, uint64_t now_ns) {
     const http_config *config = &x->conn->server->config;
     bool late = x->deadline_ns && now_ns > x->deadline_ns;
@@ -289,23 +313,14 @@ void exchange_tick(exchange *x, uint64_t now_ns) {
     } else if (x->state != EXCHANGE_GONE &&
                (late || stall_exceeds(&x->output, waiting, now_ns, config->send_timeout_ms))) {
         x->conn->protocol->cancel(x);
-        exchange_abandon(x);
+        abandon(x);
         conn_wake(x->conn);
     }
 }
 
-void exchange_abandon(exchange *x) {
-    bool was_lent = x->state == EXCHANGE_LENT;
-    x->state = EXCHANGE_GONE;
-    x->conn->held_bytes -= exchange_waiting(x);
-    x->out_taken = 0;
-    buf_free(&x->out);
-    if (was_lent && x->gone) x->gone(x->context);
-}
-
 void exchange_free(exchange *x) {
     conn *c = x->conn;
-    exchange_abandon(x);
+    abandon(x);
     set_charge(x, 0);
     if (x->is_writer) TAILQ_REMOVE(&c->writers, x, writer_link);
     TAILQ_REMOVE(&c->exchanges, x, link);

@@ -49,7 +49,8 @@ static int on_headers_complete(llhttp_t *parser) {
     h1_session *s = x->conn->session;
     parser->upgrade = 0; /* An offer to upgrade is ignored, and what follows it is HTTP/1 still. */
     s->is_1_0 = parser->http_major != 1 || parser->http_minor == 0;
-    if (exchange_end_head(x) && !s->is_1_0) buf_puts(&x->conn->out, "HTTP/1.1 100 Continue\r\n\r\n");
+    bool has_body = parser->flags & F_TRANSFER_ENCODING || parser->content_length;
+    if (exchange_end_head(x, has_body) && !s->is_1_0) buf_puts(&x->conn->out, "HTTP/1.1 100 Continue\r\n\r\n");
     return parsing_status(x);
 }
 

@@ -73,8 +73,8 @@ static int on_frame(nghttp2_session *ng, const nghttp2_frame *frame, void *conte
     exchange *x = nghttp2_session_get_stream_user_data(ng, frame->hd.stream_id);
     if (!x) return 0;
     if (x->state == EXCHANGE_HEADERS) ((h2_session *)x->conn->session)->is_fragile = comes_from_python(&x->request);
-    bool expects_continue = exchange_end_head(x);
-    if (frame->hd.flags & NGHTTP2_FLAG_END_STREAM) {
+    bool is_last = frame->hd.flags & NGHTTP2_FLAG_END_STREAM, expects_continue = exchange_end_head(x, !is_last);
+    if (is_last) {
         exchange_end_body(x);
     } else if (expects_continue) {
         nghttp2_nv status = pair(":status", "100");

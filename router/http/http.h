@@ -26,6 +26,7 @@ typedef struct {
 } http_request;
 
 typedef void http_handler(void *context, http_request *request);
+typedef bool http_filter(void *context, const http_request *request);
 typedef void http_callback(void *context);
 
 /* Past a limit the server itself answers, in OpenAI's error shape, and the handler sees nothing. */
@@ -42,6 +43,9 @@ typedef struct {
     int receive_timeout_ms;       /* 408: for the headers, and then for each further 64 KiB of the body. */
     int send_timeout_ms;          /* Output is waiting and the client takes none of it: the request is gone. */
     int idle_timeout_ms;          /* A connection with no request is closed. */
+    /* May be NULL. Asked when a request's headers have come and a body is to follow. If it says no, the body is never
+     * stored: the handler is lent the request without it, and must answer at once. HTTP/1 then closes. */
+    http_filter *wants_body;
 } http_config;
 
 http_config http_defaults(void);

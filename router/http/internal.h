@@ -139,7 +139,7 @@ void conn_tick(conn *c, uint64_t now_ns);
 /* Receiving. A step that breaks a limit answers the exchange, and later steps then do nothing. */
 exchange *exchange_new(conn *c);
 void exchange_add_head(exchange *x, buf *part, const void *data, size_t n); /* To its method, target or fields. */
-bool exchange_end_head(exchange *x); /* True if the client waits for a 100 Continue. */
+bool exchange_end_head(exchange *x, bool has_body); /* True if the client waits for a 100 Continue. */
 void exchange_add_body(exchange *x, const void *data, size_t n);
 void exchange_end_body(exchange *x); /* Calls the handler. */
 void exchange_refuse(exchange *x, int status, const char *code, const char *format, ...)
@@ -152,5 +152,4 @@ const char *exchange_take(exchange *x, size_t n, size_t framing);
 void exchange_report_drained(conn *c);
 
 void exchange_tick(exchange *x, uint64_t now_ns);
-void exchange_abandon(exchange *x); /* Tells the owner, if it has one, that it is gone. */
-void exchange_free(exchange *x);    /* Abandons it first. */
+void exchange_free(exchange *x); /* Tells the owner, if it has one, that it is gone. */

@@ -42,6 +42,24 @@ def test_with_keys_every_route_but_the_probes_is_closed():
             assert rig.http.post("/reset_prefix_cache", headers=headers).status_code == 200
 
 
+def test_a_client_without_a_key_is_answered_before_its_body():
+    cases = [("POST", CHAT, 401), ("POST", "/admin/cancel", 401), ("POST", "/livez", 405)]
+    cases += [("GET", path, None) for path in OPEN]
+    with Rig("--api-key=client") as rig:
+        url = rig.http.base_url
+        for method, path, status in cases:
+            for framing in "content-length: 9999999\r\nexpect: 100-continue", "transfer-encoding: chunked":
+                with socket.create_connection((url.host, url.port), timeout=10) as client:
+                    client.sendall(f"{method} {path} HTTP/1.1\r\nhost: localhost\r\n{framing}\r\n\r\n".encode())
+                    answer = client.makefile("rb").read()
+                assert int(answer.split()[1]) == (status or rig.http.get(path).status_code)
+                assert b"100 Continue" not in answer
+        for http2 in False, True:
+            with httpx.Client(base_url=url, http1=not http2, http2=http2) as client:
+                for size in 2, 4 << 20, 2:
+                    assert code_of(client.post(CHAT, content=b" " * size)) == (401, "invalid_api_key")
+
+
 def test_each_key_is_a_tenant_with_its_own_cache(tmp_path, monkeypatch):
     (tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# Teams\r\nthird\r\n")
     monkeypatch.setenv("BALLAST_API_KEY", "unused")
