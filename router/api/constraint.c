@@ -51,7 +51,8 @@ static bool read_response_format(reading *r) {
                            "must have the type text, json_object, or json_schema with a 'json_schema.schema'");
 }
 
-/* vLLM's fields. Those without a kind of answer are ones that we cannot enforce. */
+/* vLLM's fields, and then those of SGLang and llama.cpp. Those without a kind of answer are ones that we cannot
+ * enforce. */
 static bool read_structured_outputs(reading *r) {
     static const struct {
         const char *name;
@@ -65,11 +66,19 @@ static bool read_structured_outputs(reading *r) {
                   {"guided_json", GRAMMAR_JSON_SCHEMA},
                   {"guided_regex", GRAMMAR_REGEX},
                   {"guided_choice", GRAMMAR_CHOICE},
-                  {"guided_grammar", GRAMMAR_TEXT}};
+                  {"guided_grammar", GRAMMAR_TEXT},
+                  {"structural_tag", GRAMMAR_TEXT},
+                  {"json_schema", GRAMMAR_JSON_SCHEMA},
+                  {"regex", GRAMMAR_REGEX},
+                  {"ebnf", GRAMMAR_TEXT},
+                  {"grammar", GRAMMAR_TEXT}};
     const json_t *group = NULL;
     if (!json_in_object(r->request, "structured_outputs", &group, r->e)) return false;
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
         const json_t *value = json_in_get(strchr(fields[i].name, '.') ? group : r->request, fields[i].name);
+        /* An empty list of choices allows nothing, which is far from allowing everything. */
+        if (fields[i].kind == GRAMMAR_CHOICE && json_is_array(value) && !json_array_size(value))
+            return api_error_field(r->e, fields[i].name, "must not be empty");
         if (!json_in_is_set(value)) continue;
         if (fields[i].kind == GRAMMAR_TEXT) return api_error_field(r->e, fields[i].name, "is not supported");
         if (!set_answer(r, fields[i].kind, value, fields[i].name)) return false;

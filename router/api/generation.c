@@ -29,9 +29,21 @@ typedef struct {
 
 /* Unknown fields are ignored, but ignoring one of these would give an answer to some other question. */
 static bool refuse_unsupported(const reading *r) {
-    static const char *const fields[] = {"suffix",        "use_beam_search",        "allowed_token_ids",
-                                         "bad_words",     "truncate_prompt_tokens", "chat_template",
-                                         "prompt_embeds", "prompt_logprobs",        "audio"};
+    static const char *const fields[] = {"suffix",
+                                         "use_beam_search",
+                                         "allowed_token_ids",
+                                         "bad_words",
+                                         "truncate_prompt_tokens",
+                                         "chat_template",
+                                         "prompt_embeds",
+                                         "prompt_logprobs",
+                                         "audio",
+                                         "functions",
+                                         "web_search_options",
+                                         "logits_processors",
+                                         "custom_logit_processor",
+                                         "lora_path",
+                                         "stop_regex"};
     for (size_t i = 0; i < COUNT_OF(fields); i++)
         if (json_in_is_set(json_in_get(r->body, fields[i])))
             return api_error_field(r->e, fields[i], "is not supported");

@@ -171,6 +171,8 @@ TEST(cut_arguments_are_accepted_back) {
     expect(CALL("'{\\'a\\': [1, \\'x'"), "", "{'a': [1, 'x']}");
     expect(CALL("'{\\'a\\': 1, \\'b\\': tr'"), "", "{'a': 1}");
     expect(CALL("'[1]'"), "", "{'arguments': '[1]'}");
+    expect(CALL("'{\\'a\\': [-98765432109876543210, 1e999, 2, true], \\'98765432109876543210\\': 1.5}'"), "",
+           "{'a': ['-98765432109876543210', '1e999', 2, True], '98765432109876543210': 1.5}");
 
     const char *whole =
         "{\"a\": \"x\", \"b\\n\\ud83d\\ude00\": [{\"c\": -1.5e3}, null, \"\\\",\\ud83d\\ude00}\"], \"d\": {}}";
@@ -225,6 +227,7 @@ TEST(errors_name_the_field) {
         {"{'role': 'assistant', 'reasoning': 1}", "", "messages[0].reasoning: "},
         {"{'role': 'assistant', 'tool_calls': {}}", "", "messages[0].tool_calls: "},
         {"{'role': 'assistant', 'tool_calls': [{'function': {}}]}", "", "messages[0].tool_calls[0].function.name: "},
+        {"{'role': 'assistant', 'function_call': {'name': 'f'}}", "", "messages[0].function_call: "},
         {CALL("1"), "", "messages[0].tool_calls[0].function.arguments: "},
         {USER("a"), "'tools': {}", "tools: "},
         {USER("a"), "'tools': [{'type': 'web_search'}]", "tools[0].function: "},

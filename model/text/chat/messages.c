@@ -106,6 +106,8 @@ static bool add_tool_call(chat_request *q, json_t *call, json_t *calls) {
 }
 
 static bool read_tool_calls(chat_request *q, json_t *message) {
+    if (json_is_object(json_object_get(message, "function_call")))
+        return chat_refuse(q, "function_call", "is not supported; use 'tool_calls'");
     json_t *given = json_incref(json_object_get(message, "tool_calls"));
     if (!given) return true;
     bool ok = json_is_array(given) || chat_refuse(q, "tool_calls", "must be an array");
