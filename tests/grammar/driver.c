@@ -7,14 +7,28 @@
 #include "common/util.h"
 
 #include <stdio.h>
+#include <string.h>
 
 enum { MAX_TOKENS = 3000 };
+
+static bool spells(const tokenizer *tok, const id_vec *ids, const json_t *text) {
+    size_t at = 0, n;
+    for (size_t i = 0; i < ids->n; i++, at += n) {
+        const char *bytes = tokenizer_bytes(tok, ids->at[i], &n);
+        if (at + n > json_string_length(text) || memcmp(bytes, json_string_value(text) + at, n) != 0) return false;
+    }
+    return at == json_string_length(text);
+}
 
 static bool accepts(const vocabulary *v, const buf *grammar, const json_t *text) {
     id_vec ids = {0};
     text_range all = {0, json_string_length(text)};
     tokenizer_input input = {.text = json_string_value(text), .len = all.end, .plain = &all, .n_plain = 1};
     CHECK(tokenizer_encode(v->tok, &input, &ids) == TOKENIZE_OK);
+    if (!spells(v->tok, &ids, text)) { /* The tokenizer has normalised it, and a model need not. */
+        ids.n = 0;
+        for (size_t i = 0; i < input.len; i++) vec_push(&ids, tokenizer_find(v->tok, input.text + i, 1));
+    }
     vec_push(&ids, v->stop);
     matcher *m = vocabulary_matcher(v, grammar);
     size_t n = 0;

@@ -271,3 +271,20 @@ def test_refusals_name_the_tool(ask):
         assert ask(tools=[*TOOLS, {"name": "bad", "strict": True, "parameters": parameters}, *TOOLS])["tool"] == 3
     assert ask(tools=[{"name": "a>b"}])["tool"] == 0
     assert ask(regex="a{2,1}")["error"] == "the regular expression has a repeat whose bounds are out of order"
+
+
+def test_texts_are_judged_as_written_and_not_as_normalised(ask):
+    judge(ask, ['"\u00e4"'], ['"a\u0308"'], schema={"const": "\u00e4"})
+
+
+@pytest.mark.parametrize("others", [{"additionalProperties": TEXT}, {"patternProperties": {"^x": TEXT}}])
+def test_a_name_in_one_branch_is_typed_with_the_others_of_another(ask, others):
+    named = {"properties": {"x": {"type": "integer", "minimum": 10}}, "required": ["x"]}
+    call = "<tool_call>\n<function=f>\n<parameter=x>\n{}\n</parameter>\n</function>\n</tool_call>".format
+
+    def check(parameters, good, bad):
+        tools = [{"name": "f", "strict": True, "parameters": parameters}]
+        judge(ask, [*map(call, good)], [*map(call, bad)], tools=tools, tool_choice="required")
+
+    check({"anyOf": [named, {"additionalProperties": False} | others]}, ["12", "word"], ["5"])
+    check({"properties": {"x": TEXT}, "additionalProperties": {"type": "integer"}}, ["5", "word"], [])

@@ -98,7 +98,6 @@ typedef struct {
 typedef VEC(shape) shape_list;
 
 shape shape_of(document *d, const json_t *const *schemas, size_t n); /* With its choices still open. */
-void shape_add(document *d, shape *s, const json_t *schema);
 void shape_free(shape *s);
 shape_list shapes_of(document *d, schema_list schemas, uint32_t types);
 void shapes_free(shape_list shapes);

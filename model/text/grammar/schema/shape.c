@@ -32,7 +32,7 @@ static void add_choice(shape *s, choice_kind kind, const json_t *schema, const c
     if (among) vec_push(&s->choices, (choice){kind, among, schema, name});
 }
 
-void shape_add(document *d, shape *s, const json_t *schema) {
+static void shape_add(document *d, shape *s, const json_t *schema) {
     static const char *const dependencies[] = {"dependencies", "dependentRequired", "dependentSchemas"};
     for (size_t i = 0; i < s->facets.n; i++)
         if (s->facets.at[i] == schema) return;

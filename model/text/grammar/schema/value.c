@@ -46,30 +46,57 @@ static void add_parameter_types(document *d, const char *name, schema_list schem
     free(schemas.at);
 }
 
-static void add_types_of_others(document *d, const shape *s) {
-    if (wants_other_members(s))
-        add_parameter_types(d, GRAMMAR_OTHER_PARAMETERS, shape_keywords(s, "additionalProperties"));
+/* False if it takes no member that it does not name. */
+static bool add_types_of_others(document *d, const shape *s) {
+    bool is_open = wants_other_members(s);
+    if (is_open) add_parameter_types(d, GRAMMAR_OTHER_PARAMETERS, shape_keywords(s, "additionalProperties"));
     const char *pattern;
     json_t *schema;
     for (size_t i = 0; i < s->facets.n; i++)
         json_object_foreach(keyword(s->facets.at[i], "patternProperties"), pattern, schema) {
-            if (!effort_spend(d->effort, 32)) return;
+            if (!effort_spend(d->effort, 32)) return is_open;
             schema_list schemas = {0};
             vec_push(&schemas, schema);
             add_parameter_types(d, GRAMMAR_OTHER_PARAMETERS, schemas);
+            is_open = true;
         }
+    return is_open;
+}
+
+static json_int_t integer_at(const json_t *object, const char *name) {
+    return json_integer_value(json_object_get(object, name));
+}
+
+/* A name that some open branch does not have can be one of that branch's others, so it is typed together with them. */
+static void pool_with_others(json_t *types_by_name, const json_t *n_namings, json_int_t n_open) {
+    json_int_t pooled = 0;
+    const char *name;
+    json_t *types;
+    json_object_foreach(types_by_name, name, types)
+        if (integer_at(n_namings, name) < n_open) pooled |= json_integer_value(types);
+    json_object_foreach(types_by_name, name, types)
+        if (integer_at(n_namings, name) < n_open) json_integer_set(types, pooled);
 }
 
 /* A parser types a parameter by its name alone, not knowing which branch of a union it is in. */
 static void find_parameter_types(document *d, shape_list branches) {
     d->parameter_types = json_object();
+    json_t *n_namings = json_object(); /* By open branches. */
+    json_int_t n_open = 0;
     for (const shape *branch = branches.at; branch < branches.at + branches.n; branch++) {
+        bool is_open = add_types_of_others(d, branch);
+        n_open += is_open;
         json_t *members = object_members(d, branch), *required;
         const char *name;
-        json_object_foreach(members, name, required) add_parameter_types(d, name, member_schemas(d, branch, name));
+        json_object_foreach(members, name, required) {
+            add_parameter_types(d, name, member_schemas(d, branch, name));
+            if (is_open && *name)
+                json_object_set_new_nocheck(n_namings, name, json_integer(integer_at(n_namings, name) + 1));
+        }
         json_decref(members);
-        add_types_of_others(d, branch);
     }
+    pool_with_others(d->parameter_types, n_namings, n_open);
+    json_decref(n_namings);
 }
 
 static void report_parameter_types(const document *d, json_t *report) {
