@@ -50,7 +50,7 @@ static bool add_given(secret_list *keys, const option_list *given, const char *n
 bool secret_read_all(const secret_source *source, const char *name, const char *variable, secret_list *keys,
                      errmsg *err) {
     *keys = (secret_list){0};
-    const char *inherited = source->given.n || source->file ? NULL : getenv(variable);
+    const char *inherited = source->given.n || source->file || !variable ? NULL : getenv(variable);
     bool ok = add_given(keys, &source->given, name, err) &&
               (!source->file || add_file(keys, source->file, err) || err_prefix(err, "--%s-file", name)) &&
               (!inherited || add_lines(keys, inherited, variable, err));

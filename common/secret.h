@@ -15,7 +15,8 @@ typedef struct {
 
 typedef VEC(char *) secret_list;
 
-/* name is the flag's, without the dashes. Leaves keys empty if no source is given, and after a failure. */
+/* name is the flag's, without the dashes. variable may be NULL. Leaves keys empty if no source is given, and
+ * after a failure. */
 bool secret_read_all(const secret_source *source, const char *name, const char *variable, secret_list *keys,
                      errmsg *err);
 void secret_free_all(secret_list *keys);

@@ -72,15 +72,20 @@ static client *new_client(const client_config *config, const char *url_option, c
     return NULL;
 }
 
+bool client_read_keys(const char *flag, const char *file, const char *name, const char *variable, secret_list *keys,
+                      errmsg *err) {
+    secret_source source = {.given = {.at = {flag}, .n = flag && *flag}, .file = file};
+    return secret_read_all(&source, name, variable, keys, err);
+}
+
 client *client_new(const client_config *config, errmsg *err) { return new_client(config, "--url", "--api-key", err); }
 
-client *client_against(const client *c, const char *url, const char *api_key, errmsg *err) {
-    if (api_key && strpbrk(api_key, "\r\n")) {
-        err_set(err, "--against-api-key holds a line ending");
-        return NULL;
-    }
-    client_config config = {.url = url, .api_key = api_key && *api_key ? api_key : NULL, .cacert = c->cacert};
+client *client_against(const client *c, const char *url, const char *key, const char *key_file, errmsg *err) {
+    secret_list keys;
+    if (!client_read_keys(key, key_file, "against-api-key", NULL, &keys, err)) return NULL;
+    client_config config = {.url = url, .api_key = keys.n ? keys.at[0] : NULL, .cacert = c->cacert};
     client *other = new_client(&config, "--against", "--against-api-key", err);
+    secret_free_all(&keys);
     if (other) other->http2 = c->http2;
     return other;
 }

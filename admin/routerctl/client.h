@@ -3,6 +3,7 @@
 
 #include "common/buf.h"
 #include "common/error.h"
+#include "common/secret.h"
 
 #include <curl/curl.h>
 #include <jansson.h>
@@ -32,7 +33,10 @@ typedef struct {
 
 client *client_new(const client_config *config, errmsg *err); /* cacert must outlive it. */
 /* The server of --against, reached with c's settings and none of its keys. */
-client *client_against(const client *c, const char *url, const char *api_key, errmsg *err);
+client *client_against(const client *c, const char *url, const char *key, const char *key_file, errmsg *err);
+/* As secret_read_all. An empty flag counts as absent, for scripts that pass a variable which may be unset. */
+bool client_read_keys(const char *flag, const char *file, const char *name, const char *variable, secret_list *keys,
+                      errmsg *err);
 void client_free(client *c);
 const char *client_url(const client *c); /* Without any user or password. */
 bool client_is_local(const client *c);

@@ -1,7 +1,6 @@
 /* routerctl: finds the command, parses its options and reports how it ended. */
 #include "admin/routerctl/command.h"
 #include "admin/routerctl/terminal.h"
-#include "common/secret.h"
 #include "common/util.h"
 
 #include <string.h>
@@ -81,18 +80,11 @@ static outcome run_without_command(int argc, char **argv, errmsg *err) {
     return rest.help ? OUTCOME_OK : fail(err, OUTCOME_USAGE, "name a command");
 }
 
-/* An empty flag counts as absent, for scripts that pass a variable which may be unset. */
-static bool read_keys(const char *flag, const char *file, const char *name, const char *variable, secret_list *keys,
-                      errmsg *err) {
-    secret_source source = {.given = {.at = {flag}, .n = flag && *flag}, .file = file};
-    return secret_read_all(&source, name, variable, keys, err);
-}
-
 static client *open_client(errmsg *err) {
     secret_list api = {0}, admin = {0};
     client *c = NULL;
-    if (read_keys(config.api_key, config.api_key_file, "api-key", "BALLAST_API_KEY", &api, err) &&
-        read_keys(config.admin_key, config.admin_key_file, "admin-key", "BALLAST_ADMIN_KEY", &admin, err))
+    if (client_read_keys(config.api_key, config.api_key_file, "api-key", "BALLAST_API_KEY", &api, err) &&
+        client_read_keys(config.admin_key, config.admin_key_file, "admin-key", "BALLAST_ADMIN_KEY", &admin, err))
         c = client_new(&(client_config){.url = config.url,
                                         .api_key = api.n ? api.at[0] : NULL,
                                         .admin_key = admin.n ? admin.at[0] : NULL,

@@ -73,7 +73,7 @@ static bool read_lines(request_file *file, const buf *text, const char *path, er
 
 bool request_file_read(const char *path, request_file *file, errmsg *err) {
     buf text = {0};
-    bool ok = file_read(path, GIB, &text, err) && read_lines(file, &text, path, err);
+    bool ok = file_read(path, REQUEST_FILE_MAX_BYTES, &text, err) && read_lines(file, &text, path, err);
     buf_free(&text);
     return ok;
 }

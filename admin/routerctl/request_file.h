@@ -6,7 +6,7 @@
 
 #include <jansson.h>
 
-enum { REQUEST_FILE_VERSION = 1 };
+enum { REQUEST_FILE_VERSION = 1, REQUEST_FILE_MAX_BYTES = 1 << 30 };
 
 typedef struct {
     int line;

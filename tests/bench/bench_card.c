@@ -1,5 +1,6 @@
 /* Times each CUDA operation at the shape of Qwen3.8-27B, replayed as a graph, beside a plain copy on the same card.
  * tests/gpu/torch_baseline.py reads the table by its names. */
+#include "admin/routerctl/bench/statistics.h"
 #include "common/half.h"
 #include "common/mem.h"
 #include "common/random_part.h"
@@ -64,10 +65,6 @@ static void queue_repeats(void *context) {
     for (int i = 0; i < REPEATS; i++) b->queue(b, i % N_LAYERS);
 }
 
-static int rising(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 /* Prints the median time of one operation, and its rates for the fewest bytes and operations that it needs. */
 static void measure(bench *b, void (*queue)(bench *, int), const char *name, int n, double n_bytes, double n_flops) {
     b->queue = queue;
@@ -82,7 +79,7 @@ static void measure(bench *b, void (*queue)(bench *, int), const char *name, int
         require(b->ops->wait(b->dev, &err));
         ns[round] = (double)(clock_ns() - start) / (4 * REPEATS);
     }
-    qsort(ns, ROUNDS, sizeof *ns, rising);
+    statistics_sort(ns, ROUNDS);
     double median = ns[ROUNDS / 2];
     printf("%-24s %5d %10.1f %8.0f %8.1f\n", name, n, median / 1e3, n_bytes / median, n_flops / median / 1e3);
 }

@@ -51,6 +51,12 @@ def test_servers_take_turns_with_the_same_prompts_and_their_own_names_and_keys(m
     assert (other.keys_seen, other.requests[-1]["model"]) == ({None, "Bearer k"}, "named")
 
 
+def test_the_second_servers_key_may_come_from_a_file(mock, other, tmp_path):
+    (tmp_path / "key").write_bytes(b"\xef\xbb\xbf# Theirs\r\nk\r\n")
+    compare(mock, other, f"--against-api-key-file={tmp_path}/key")
+    assert other.keys_seen == {"Bearer k"} and "Bearer k" not in mock.keys_seen
+
+
 def test_advice_names_the_second_servers_own_key(mock, other):
     other.key = "theirs"
     result = mock.run("bench", "--against", other.url)

@@ -15,7 +15,7 @@ enum { FEWEST_REQUESTS = 8, RATE_SECONDS = 30 }; /* In a repeat, without --reque
 
 typedef struct {
     const char *concurrency, *rates, *prompts_file, *model, *temperature, *html;
-    const char *against, *against_model, *against_key;
+    const char *against, *against_model, *against_key, *against_key_file;
     int prompts, cache;
     int n_requests, n_turns, input_len, output_len, vocab_size, n_warmup, n_repeats, seed, timeout_s;
     double max_spread;
@@ -38,7 +38,7 @@ static bool check_combination(errmsg *err) {
         return err_set(err, "--prompts-file leaves no use for --prompts, --input-len or --turns");
     if (config.n_turns && config.prompts && config.prompts != PROMPTS_TURNS)
         return err_set(err, "--turns goes with --prompts multi-turn");
-    if (!config.against && (config.against_model || config.against_key))
+    if (!config.against && (config.against_model || config.against_key || config.against_key_file))
         return err_set(err, "--against-model and --against-api-key need --against");
     if (config.against && config.n_repeats == 1) return err_set(err, "--against needs --repeats of 2 or more");
     return !config.html || output_file_check(config.html, err);
@@ -114,7 +114,8 @@ static bool check_size(const campaign *c, errmsg *err) {
 static outcome find_servers(campaign *c, client *first, errmsg *err) {
     c->servers[0].client = first;
     if (config.http2) client_use_http2(first);
-    if (config.against && !(c->servers[1].client = client_against(first, config.against, config.against_key, err)))
+    if (config.against && !(c->servers[1].client = client_against(first, config.against, config.against_key,
+                                                                  config.against_key_file, err)))
         return OUTCOME_USAGE;
     for (int i = 0; i < c->n_servers; i++) {
         target *t = &c->servers[i];
@@ -206,6 +207,7 @@ static const option options[] = {
      0},
     {"against-model", OPTION_TEXT, FIELD(against_model), "NAME", "Default: the first that it lists.", 0, 0},
     {"against-api-key", OPTION_TEXT, FIELD(against_key), "KEY", "Its key. It is never sent the first server's.", 0, 0},
+    {"against-api-key-file", OPTION_TEXT, FIELD(against_key_file), "FILE", "Or the first key in this file.", 0, 0},
     {"max-spread", OPTION_REAL, FIELD(max_spread), "PERCENT",
      "Withhold a ratio if repeats or GPU clocks spread by more.", 0, 0},
     {"html", OPTION_TEXT, FIELD(html), "FILE", "Also write the report as a page with plots.", 0, 0},

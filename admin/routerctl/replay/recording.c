@@ -58,11 +58,15 @@ bool recording_write(const char *path, const request_file *file, const answer *a
     buf text = {0};
     add_line(&text, json_pack("{s:i,s:O,s:I,s:s}", "version", REQUEST_FILE_VERSION, "model", model, "requests",
                               (json_int_t)file->rows.n, "hash", recording_hash(answers, file->rows.n).text));
-    for (size_t i = 0; i < file->rows.n; i++)
+    size_t i = 0;
+    for (; i < file->rows.n && text.len <= REQUEST_FILE_MAX_BYTES; i++)
         add_line(&text, json_pack("{s:O,s:O?,s:s,s:O}", "request", file->rows.at[i].body, "fingerprint",
                                   answers[i].fingerprint, "hash", digest_of(answers[i].output).text, "output",
                                   answers[i].output));
-    bool ok = output_file_write(path, &text, err);
+    bool ok = text.len <= REQUEST_FILE_MAX_BYTES
+                  ? output_file_write(path, &text, err)
+                  : err_set(err, "a recording may have 1 GiB, which holds only the first %zu requests; split the file",
+                            i - 1);
     buf_free(&text);
     return ok;
 }
