@@ -18,7 +18,8 @@ typedef struct {
 struct fleet {
     fleet_io io;
     fleet_config config;
-    uint64_t now_ns; /* Of the latest event. */
+    uint64_t now_ns;  /* Of the latest event. */
+    int waking_ticks; /* Left of the time after a freeze of this router in which workers' goodbyes come in. */
 
     TAILQ_HEAD(, fleet_worker) workers;
     id_map workers_by_peer;

@@ -10,6 +10,7 @@
 
 /* Of one worker's cache: 256 Mi tokens. */
 enum { MAX_CACHED_KEYS = 1 << 22 };
+enum { WAKING_TICKS = 4 };
 
 fleet *fleet_new(const fleet_io *io, const fleet_config *config) {
     fleet *f = mem_zalloc(1, sizeof *f);
@@ -256,14 +257,20 @@ static void take_message(fleet *f, fleet_worker *w, Pb__ToRouter *message) {
     }
 }
 
-void fleet_receive(fleet *f, link_event *event, uint64_t now_ns) {
+/* Workers hang up on a router that was frozen for long, which says nothing against the jobs that they held. */
+static void advance_clock(fleet *f, uint64_t now_ns) {
+    if (f->now_ns && now_ns > f->now_ns + FLEET_SILENT_TICKS * (FLEET_TICK_MS * MS_NS)) f->waking_ticks = WAKING_TICKS;
     f->now_ns = now_ns;
+}
+
+void fleet_receive(fleet *f, link_event *event, uint64_t now_ns) {
+    advance_clock(f, now_ns);
     fleet_worker *w = id_map_find(&f->workers_by_peer, event->peer);
     if (!w) {
         if (event->kind == LINK_MESSAGE && event->to_router->body_case == PB__TO_ROUTER__BODY_STATUS)
             introduce(f, event->peer, event->to_router->status);
     } else if (event->kind == LINK_DROPPED) {
-        lose(f, w, RECALL_DEAD, "its connection closed");
+        lose(f, w, f->waking_ticks ? RECALL_UNREACHED : RECALL_DEAD, "its connection closed");
     } else if (event->kind == LINK_GARBLED) {
         refuse(f, w, "it sent bytes that are not a message"); /* They may have held tokens. */
     } else {
@@ -274,7 +281,8 @@ void fleet_receive(fleet *f, link_event *event, uint64_t now_ns) {
 
 /* Silence is counted in ticks and not in time, so that a router that was itself held up blames no worker. */
 void fleet_tick(fleet *f, uint64_t now_ns) {
-    f->now_ns = now_ns;
+    advance_clock(f, now_ns);
+    f->waking_ticks -= f->waking_ticks > 0;
     models_note_time(f);
     for (fleet_worker *w = TAILQ_FIRST(&f->workers), *after; w; w = after) {
         after = TAILQ_NEXT(w, next);
@@ -287,7 +295,7 @@ void fleet_tick(fleet *f, uint64_t now_ns) {
 }
 
 void fleet_dispatch(fleet *f, uint64_t now_ns) {
-    f->now_ns = now_ns;
+    advance_clock(f, now_ns);
     if (f->has_newcomers) ask_newcomers(f);
     for (size_t i = 0; i < f->models.n; i++)
         for (fleet_worker *w; (w = jobs_place(f, f->models.at[i]));)

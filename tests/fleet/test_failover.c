@@ -105,6 +105,24 @@ TEST(a_lone_request_fails_at_its_third_death) {
     world_free(w);
 }
 
+TEST(a_router_that_was_frozen_blames_no_request_for_a_hang_up) {
+    open_world(0, HOUR_NS);
+    add_replicas(8, &small);
+    world_request *r = send_one(prepare(0, 100, 10));
+    for (int i = 0; i < 5; i++) {
+        world_run(w, MS_NS);
+        world_freeze(w, 6 * SECOND_NS);
+        assert_true(r->state == REQUEST_OPEN && !r->n_received);
+        replica_kill(holder(r));
+    }
+    finish_all();
+    world_run(w, 2 * SECOND_NS);
+    send_poison(0);
+    assert_true(world_settle(w, 2 * SECOND_NS));
+    assert_int_equal(totals().poisoned, 1);
+    world_free(w);
+}
+
 /* It kills in prefill, or in its first step of decoding, or later; alone or with two more, as retries would be. */
 TEST(only_the_requests_that_kill_fail) {
     static const uint32_t kills_at[] = {0, 1, 50};
@@ -266,6 +284,7 @@ int main(void) {
         cmocka_unit_test(a_new_router_takes_a_few_cards_at_a_time),
         cmocka_unit_test(failover_prefers_the_fingerprint_and_counts_a_change),
         cmocka_unit_test(a_lone_request_fails_at_its_third_death),
+        cmocka_unit_test(a_router_that_was_frozen_blames_no_request_for_a_hang_up),
         cmocka_unit_test(only_the_requests_that_kill_fail),
         cmocka_unit_test(a_stream_outlives_a_hundred_deaths),
         cmocka_unit_test(workers_that_die_together_are_one_fault),

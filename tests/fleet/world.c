@@ -257,6 +257,11 @@ void world_run(world *w, uint64_t duration_ns) {
     w->now_ns = end_ns;
 }
 
+void world_freeze(world *w, uint64_t duration_ns) {
+    for (size_t i = 0; i < w->events.n; i++) w->events.at[i]->at_ns += duration_ns;
+    w->now_ns += duration_ns;
+}
+
 bool world_settle(world *w, uint64_t limit_ns) {
     for (uint64_t end_ns = w->now_ns + limit_ns; w->n_open && w->now_ns < end_ns;) world_run(w, 10 * MS_NS);
     return !w->n_open;

@@ -86,7 +86,8 @@ void world_free(world *w); /* Cancels what is open, and checks that every page c
 
 void world_after(world *w, uint64_t delay_ns, void (*call)(void *context), void *context);
 void world_run(world *w, uint64_t duration_ns);
-bool world_settle(world *w, uint64_t limit_ns); /* Runs until no request is open. */
+void world_freeze(world *w, uint64_t duration_ns); /* Only the clock moves. */
+bool world_settle(world *w, uint64_t limit_ns);    /* Runs until no request is open. */
 
 void world_send(world *w, world_request *r); /* Takes r->prompt. r stays where it is until it has ended. */
 void world_cancel(world_request *r);
