@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(ballast VERSION 0.1.0 LANGUAGES C)
+project(ballast VERSION 0.2.0 LANGUAGES C)
 
 option(BALLAST_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(BALLAST_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
