@@ -67,11 +67,11 @@ static const condition conditions[] = {
 typedef struct {
     const char *folder;
     int quantization;
-    bool brief; /* Where kernels are slow, in the CUDA emulator or under the sanitizers, only conditions `in_brief`. */
     int kv_cache_dtype;
+    int n_ranks; /* With several, it takes only the conditions that are marked `combines`. */
+    bool brief;  /* Where kernels are slow, in the CUDA emulator or under the sanitizers, only conditions `in_brief`. */
     bool has_tokenizer;
     bool has_head; /* Trained, with an MTP head. It takes only the conditions that speculate. */
-    int n_ranks;   /* With several, it takes only the conditions that are marked `combines`. */
 } model;
 
 static const model models[] = {
@@ -231,12 +231,15 @@ static int free_baseline(void **state __attribute__((unused))) {
 }
 
 static bool applies(const condition *c) {
-    if (subject->n_ranks && !c->combines && !c->in_brief && !every_row) return false;
-    if (subject->n_ranks && !harness_on_cpu() && !every_row) return subject->has_head && c->combines && c->max_chunk;
+
     if (subject->has_head && (!c->speculation || (c->drafter && !harness_on_cpu()))) return false;
     if (c->n_threads && !harness_on_cpu()) return false;
-    int slowness = !harness_on_cpu() + SANITIZED;
-    return c->in_brief || !slowness || (!subject->brief && (slowness == 1 || c->combines));
+    if (every_row) return true;
+    bool richest = c->combines && c->max_chunk;
+    if (subject->n_ranks && !harness_on_cpu()) return subject->has_head && richest;
+    if (subject->brief && (SANITIZED || !harness_on_cpu())) return c->in_brief;
+    if (SANITIZED && !harness_on_cpu()) return richest;
+    return c->combines || (!SANITIZED && !subject->n_ranks);
 }
 
 static int run_matrix(void) {
