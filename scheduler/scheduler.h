@@ -49,18 +49,18 @@ typedef struct sched_request {
     uint64_t tenant[2];              /* Only requests with equal words share cached prefixes. */
     uint32_t marks[SCHED_MAX_MARKS]; /* Lengths at which later prompts are likely to diverge, in any order. */
     uint32_t n_marks;
-    bool scores;       /* Until its first token, each prompt row scores the next, so none comes from the cache. */
     uint32_t n_drafts; /* Guesses for the next step to verify. Set it after a commit that gave the request a token. */
+    bool scores;       /* Until its first token, each prompt row scores the next, so none comes from the cache. */
 
     /* The scheduler's. The caller may read them. */
+    bool is_parked;
+    sched_phase phase;
     TAILQ_ENTRY(sched_request) link;
     uint64_t arrival;
     prefix_keys keys;
     uint32_t n_cached;                  /* While waiting: what the cache had of it when last asked; */
     const struct sched_request *leader; /* a running request that is computing a prefix of this one, */
     uint32_t n_shared;                  /* of this length. */
-    sched_phase phase;
-    bool is_parked;
     /* While running: */
     uint32_t slot; /* Below max_seqs, and its own. */
     uint32_t n_computed;

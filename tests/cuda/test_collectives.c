@@ -11,6 +11,7 @@ static errmsg err;
 
 static void require(bool ok) {
     if (!ok) fail_msg("%s", err.text);
+    CHECK(ok); /* The analyser cannot tell that fail_msg does not return. */
 }
 
 static op_shape shape_for(int n_ranks, int n_vocab, int hidden, int max_rows) {
