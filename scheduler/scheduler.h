@@ -54,14 +54,17 @@ typedef struct sched_request {
 
     /* The scheduler's. The caller may read them. */
     bool is_parked;
+    bool fresh; /* It is running, and has not been through a step since it was admitted. */
     sched_phase phase;
     TAILQ_ENTRY(sched_request) link;
     uint64_t arrival;
     prefix_keys keys;
-    uint32_t n_cached;                  /* While waiting: what the cache had of it when last asked; */
-    const struct sched_request *leader; /* a running request that is computing a prefix of this one, */
+    /* While waiting: */
+    const struct sched_request *leader; /* A running request that is computing a prefix of this one, */
     uint32_t n_shared;                  /* of this length. */
+    uint32_t n_cached;                  /* What the cache had of it when last asked. */
     /* While running: */
+    id_vec pages, state;
     uint32_t slot; /* Below max_seqs, and its own. */
     uint32_t n_computed;
     uint32_t n_lagging;     /* Accepted drafts among those, which its state lacks, */
@@ -69,8 +72,7 @@ typedef struct sched_request {
     uint32_t n_reserved;    /* Positions for which it holds or is promised pages. */
     uint32_t n_guaranteed;  /* The same at admission: it is not parked before it needs more. */
     uint32_t last_snapshot; /* Position of the last one that it made or started from. */
-    id_vec pages, state;
-    bool fresh;          /* It has not been through a step since it was admitted. Until then it holds: */
+    /* While fresh, it holds: */
     kv_page source_page; /* the cached page to copy, if n_computed is inside one, */
     id_vec source_state; /* and the snapshot that it starts from, if any. */
 } sched_request;
