@@ -1,7 +1,7 @@
 /* Finds markup in text that is still arriving, with the same result however the text is divided. In a pattern,
  *   a space       stands for up to MARKUP_MAX_SPACES bytes of white space,
  *   a line break  for an optional one,
- *   *             for a name, which ends at the pattern's next byte and has no line feed or '<',
+ *   *             for a name, which ends at the pattern's next byte and has no line feed, NUL or '<',
  *   $             for the end of the whole text,
  *   |             for where the match ends: the rest is only looked at.
  * A match is therefore short, and so is the text that waits for one to be decided. */

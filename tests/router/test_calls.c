@@ -3,6 +3,7 @@
 #include "common/util.h"
 #include "model/text/tokenizer.h"
 #include "router/output/decoder.h"
+#include "router/output/markup.h"
 #include "tests/test.h"
 
 #include <string.h>
@@ -125,6 +126,13 @@ TEST(values_are_typed_by_the_schema) {
     for (size_t i = 0; i < COUNT_OF(cases); i++) expect_typed(cases[i][0], cases[i][1], cases[i][2]);
     expect_xml(CALL("f", ARG("a\tb", "1")), "[C]f {\"a\\tb\": \"1\"}[calls]");
     expect_xml(CALL("unknown", ARG("a", "[1]") ARG("b", "x")), "[C]unknown {\"a\": [1], \"b\": \"x\"}[calls]");
+}
+
+/* Many JSON readers, ours among them, refuse a key with one. */
+TEST(a_name_holds_no_nul) {
+    static const char text[] = "<p=a\0b><p=c>";
+    markup_match m = markup_find((markup_text){text, sizeof text - 1, true}, (const char *const[]){"<p=*>", NULL});
+    assert_true(m.which == 0 && m.name_len == 1 && *m.name == 'c');
 }
 
 TEST(text_and_parallel_calls) {
@@ -294,6 +302,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_string_loses_one_line_break_at_each_end_and_nothing_else),
         cmocka_unit_test(values_are_typed_by_the_schema),
+        cmocka_unit_test(a_name_holds_no_nul),
         cmocka_unit_test(text_and_parallel_calls),
         cmocka_unit_test(a_cut_call_is_not_reported_as_a_call),
         cmocka_unit_test(missing_closing_tags_are_forgiven),

@@ -152,7 +152,7 @@ static dfa minus_lookalikes(effort *e, dfa texts, uint32_t types) {
 }
 
 uint32_t then_xml_name(assembly *a, uint32_t from, language l) {
-    l.dfa = dfa_and(&a->effort, l.dfa, regex_whole(&a->effort, "[^<>\\s]([^<>\\n]*[^<>\\s])?"));
+    l.dfa = dfa_and(&a->effort, l.dfa, regex_whole(&a->effort, "[^<>\\s\\x00]([^<>\\n\\x00]*[^<>\\s\\x00])?"));
     l.length.max = MIN(l.length.max, XML_MAX_NAME_BYTES / 4);
     uint32_t rule = add_node(a);
     add_return(a, then_text(a, then_raw(a, then_text(a, rule, XML_PARAMETER_START), l), ">\n"));
