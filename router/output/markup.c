@@ -8,7 +8,7 @@ typedef enum { DIFFERS, RUNS_OUT, MATCHES } outcome;
 static bool take_name(markup_text in, size_t *at, char closer, markup_match *m) {
     m->name = in.text + *at;
     for (m->name_len = 0; *at < in.len && in.text[*at] != closer; ++*at)
-        if (memchr("\n<\0", in.text[*at], 3) || ++m->name_len > MARKUP_MAX_NAME_BYTES) return false;
+        if (!in.text[*at] || strchr("\n<", in.text[*at]) || ++m->name_len > MARKUP_MAX_NAME_BYTES) return false;
     return m->name_len > 0;
 }
 
