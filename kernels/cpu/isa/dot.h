@@ -224,3 +224,23 @@ INLINE uvec dot_pin(uvec v) {
 #endif
     return v;
 }
+
+/* dot_add_step for two chains that share the activations. are_zero tells that their sums are both 0. In AVX2, a Zen 3
+ * is fastest when both multiplications come before both additions. Given that order in C, GCC copies and spills the
+ * sums. */
+INLINE void dot_add_step_twice(uvec sums[2], const uvec codes[2], const char *steps, int step, bool are_zero) {
+#if defined(__AVX2__) && LANES == 8 && !defined(__AVXVNNI__)
+    uvec x = splat_word(steps + step * sizeof(uint32_t)), product;
+    if (are_zero)
+        __asm__ volatile("vpmaddubsw %2, %3, %0; vpmaddubsw %2, %4, %1"
+                         : "=&x"(sums[0]), "=x"(sums[1])
+                         : "x"(x), "x"(codes[0]), "x"(codes[1]));
+    else
+        __asm__ volatile("vpmaddubsw %2, %4, %3; vpmaddubsw %2, %5, %2; vpaddw %3, %0, %0; vpaddw %2, %1, %1"
+                         : "+x"(sums[0]), "+x"(sums[1]), "+&x"(x), "=&x"(product)
+                         : "x"(codes[0]), "x"(codes[1]));
+#else
+    (void)are_zero;
+    UNROLLED for (int i = 0; i < 2; i++) sums[i] = dot_pin(dot_add_step(sums[i], codes[i], steps, step));
+#endif
+}

@@ -6,8 +6,8 @@
 #include "kernels/cpu/isa/compact.h"
 
 enum {
-    STRETCH = 4 * LAYOUT_SUPER_GROUP,          /* Columns: about 20 KiB, decoded. */
-    LEAD_BYTES = MANY_REGISTERS ? 3584 : 1024, /* How far ahead of itself a lone tile prefetches. */
+    STRETCH = 2 * LAYOUT_SUPER_GROUP,          /* Columns: about 10 KiB, decoded. */
+    LEAD_BYTES = MANY_REGISTERS ? 3584 : 2048, /* How far ahead of itself a lone tile prefetches. */
     TASK_PRODUCTS = 1 << 20,
     TASKS_PER_THREAD = 16,
 };
@@ -67,12 +67,13 @@ typedef struct {
     size_t start, pace;
 } lookahead;
 
-/* Prefetches a unit's share of both strips. A tile of less than half of HEIGHT is always alone. */
+/* Prefetches a unit's share of both strips. With AVX-512, tiles that share a pair prefetch only into the second-level
+ * cache. A tile of less than half of HEIGHT is always alone. */
 INLINE void prefetch_unit(const matmul_job *job, int height, const char *at, size_t gap, size_t unit_bytes) {
-    if (MANY_REGISTERS && (2 * height < HEIGHT || job->n_tiles == 1)) {
+    if (!MANY_REGISTERS || 2 * height < HEIGHT || job->n_tiles == 1) {
         UNROLLED for (size_t i = 0; i <= unit_bytes; i += CACHE_LINE) prefetch_near(at + i),
             prefetch_near(at + gap + i);
-    } else if (!MANY_REGISTERS || job->pace > CACHE_LINE) {
+    } else if (job->pace > CACHE_LINE) {
         UNROLLED for (size_t i = 0; i <= unit_bytes; i += CACHE_LINE) prefetch(at + i), prefetch(at + gap + i);
     } else {
         prefetch(at), prefetch(at + gap);
@@ -84,6 +85,8 @@ SPECIALISED void multiply_packed(weight_layout layout, int height, const pair_wo
     const tile_shape t = {coding_of(layout.kind), height, false};
     const size_t unit_bytes = t.coding.bits * sizeof(vec), gap = p->weights[1] - p->weights[0];
     const size_t pack_bytes = p->job->s->pack_bytes;
+    /* Scales that are cheap to decode must not take registers from the sums, if there are few. */
+    const bool reads_scales_late = !MANY_REGISTERS && !layout_two_level(layout) && !layout_has_offsets(layout);
     pair totals[HEIGHT], *results = x.totals;
     x.totals = MANY_REGISTERS ? totals : results;
     UNROLLED for (int r = 0; r < height; r++) x.totals[r][0] = x.totals[r][1] = (vec){0};
@@ -91,13 +94,17 @@ SPECIALISED void multiply_packed(weight_layout layout, int height, const pair_wo
     const char *block = p->weights[0], *end = block + pack_bytes, *next = block + ahead.start;
     for (ptrdiff_t jump = p->to_next - (ptrdiff_t)pack_bytes; block < end; block += map.bytes) {
         if (next >= end) next += jump, jump = 0;
-        const group_scales shared[PAIR] = {decode_block(&map, block), decode_block(&map, block + gap)};
+        group_scales shared[PAIR] = {decode_block(&map, block), decode_block(&map, block + gap)};
         const char *unit = block + map.codes;
         for (size_t group = 0; unit < block + map.bytes; unit += unit_bytes, next += ahead.pace) {
             prefetch_unit(p->job, height, next, gap, unit_bytes);
             UNROLLED for (int step = 0; step < UNIT_STEPS; step += t.coding.group_steps, group++) {
                 tile_sums products;
                 multiply_group(t, x, (const char *[]){unit, unit + gap}, step, &products);
+                if (reads_scales_late) {
+                    keep_in_memory(x.totals); /* No load moves up past this. */
+                    UNROLLED for (int s = 0; s < PAIR; s++) shared[s] = decode_block(&map, block + s * gap);
+                }
                 const group_scales scales[PAIR] = {decode_group(&map, block, shared[0], group),
                                                    decode_group(&map, block + gap, shared[1], group)};
                 add_products(t, x, scales, &products);

@@ -59,9 +59,7 @@ INLINE void add_steps(tile_shape t, tile_rows x, const char *const *codes, int u
         const char *integers = record + record_integers(t.coding) + chain * sizeof(uint32_t);
         if (first % length == 0) sums->at[r][0] = sums->at[r][1] = t.coding.centred ? splat_word(integers) : (uvec){0};
         UNROLLED for (int i = 0; i < n; i++) {
-            UNROLLED for (int s = 0; s < PAIR; s++) {
-                sums->at[r][s] = dot_pin(dot_add_step(sums->at[r][s], w[i][s], record, first + i));
-            }
+            dot_add_step_twice(sums->at[r], w[i], record, first + i, (first + i) % length == 0 && !t.coding.centred);
         }
         if ((first + n) % length) continue;
         uvec multipliers = splat_word(integers);
