@@ -1,7 +1,7 @@
 /* y = W x for the compact layouts, a pair of strips at a time.
  *
  * These weights cost more to decode than others. So each unit is decoded once, into registers, and all the rows pass
- * over it with their totals in memory. That also takes only one kernel for any number of rows.
+ * over it with their totals in memory. That takes no kernel for each number of rows.
  *
  * Order of addition: a group's products are summed exactly, as integers. Each output is one FP32 chain over the units,
  * first to last, which adds the scaled products and then each group's offset times its sum of x. No row's bits depend
@@ -11,6 +11,9 @@
 enum {
     HELD_STRIPS = MANY_REGISTERS ? PAIR : 1, /* Those whose units fit the registers together. */
     LEAD_BYTES = 2048,                       /* How far ahead of itself it prefetches in each strip. */
+    /* Many rows go so many at a time. AVX2 adds its products in an instruction of their own, and a lone row's chain of
+     * those keeps a Zen 3 waiting. */
+    TALL = LANES == 8 && DOT_SUMS == 2 ? 4 : 1,
 };
 
 /* A decoded unit of one strip. Where sums are 16 bits wide, each half of the unit has its own, and widening them
@@ -42,39 +45,56 @@ INLINE void decode_unit(const block_map *map, const open_block *block, size_t un
     w->sub_scales = (sub_scales[0] & 0xffff) | sub_scales[n_groups - 1] << 16;
 }
 
-/* Adds one row's products with the held units to its totals. */
-INLINE void multiply_unit(coding c, const held_unit *w, const char *record, vec *totals) {
+/* Scales one row's sums for a unit, and adds them to its total. `floats` is the end of the row's record. */
+INLINE vec add_sums(coding c, const held_unit *w, const uvec *sums, int n_chains, const char *floats, vec total) {
+    vec multiplier = (vec)splat_word(floats);
+    if (DOT_SUMS == 1 && n_chains == 2) {
+        vec products = vec_fma(as_floats(sums[1]), w->scales[1], as_floats(sums[0]) * w->scales[0]);
+        total = vec_fma(products, multiplier, total);
+    } else {
+        uvec products = DOT_SUMS == 1 ? sums[0] : dot_widen(sums[0], w->sub_scales);
+        if (n_chains == 2) products += dot_widen(sums[1], w->sub_scales);
+        total = vec_fma(as_floats(products), w->scales[0] * multiplier, total);
+    }
+    UNROLLED for (int g = 0; g < c.n_mins; g++) {
+        total = vec_fma(w->offsets[g], (vec)splat_word(floats + (1 + g) * sizeof(float)), total);
+    }
+    return total;
+}
+
+/* Adds the products of n rows with the held units, which start at strip `first`, to their totals. */
+INLINE void multiply_unit(coding c, const held_unit *w, int first, tile_rows x, int n) {
     const int n_chains = scales_codes(c) ? 1 : c.n_chains, length = UNIT_STEPS / n_chains;
-    uvec sums[HELD_STRIPS][2];
+    uvec sums[TALL][HELD_STRIPS][2];
     UNROLLED for (int step = 0; step < UNIT_STEPS; step++) {
         const int chain = step / length;
-        uvec start = scales_codes(c) ? (uvec){0} : splat_word(record + record_integers(c) + chain * sizeof(uint32_t));
-        UNROLLED for (int s = 0; s < HELD_STRIPS; s++) {
-            sums[s][chain] =
-                dot_pin(dot_add_step(step % length ? sums[s][chain] : start, w[s].codes[step], record, step));
+        UNROLLED for (int r = 0; r < n; r++) {
+            const char *record = x.records + r * x.stride;
+            uvec start =
+                scales_codes(c) ? (uvec){0} : splat_word(record + record_integers(c) + chain * sizeof(uint32_t));
+            UNROLLED for (int s = 0; s < HELD_STRIPS; s++) {
+                sums[r][s][chain] =
+                    dot_pin(dot_add_step(step % length ? sums[r][s][chain] : start, w[s].codes[step], record, step));
+            }
         }
     }
-    const char *floats = record + record_float(c);
-    vec multiplier = (vec)splat_word(floats);
-    UNROLLED for (int s = 0; s < HELD_STRIPS; s++) {
-        vec total;
-        if (DOT_SUMS == 1 && n_chains == 2) {
-            vec products = vec_fma(as_floats(sums[s][1]), w[s].scales[1], as_floats(sums[s][0]) * w[s].scales[0]);
-            total = vec_fma(products, multiplier, totals[s]);
-        } else {
-            uvec products = DOT_SUMS == 1 ? sums[s][0] : dot_widen(sums[s][0], w[s].sub_scales);
-            if (n_chains == 2) products += dot_widen(sums[s][1], w[s].sub_scales);
-            total = vec_fma(as_floats(products), w[s].scales[0] * multiplier, totals[s]);
+    UNROLLED for (int r = 0; r < n; r++) {
+        vec *totals = x.totals[r] + first;
+        UNROLLED for (int s = 0; s < HELD_STRIPS; s++) {
+            totals[s] = add_sums(c, &w[s], sums[r][s], n_chains, x.records + r * x.stride + record_float(c), totals[s]);
         }
-        UNROLLED for (int g = 0; g < c.n_mins; g++) {
-            total = vec_fma(w[s].offsets[g], (vec)splat_word(floats + (1 + g) * sizeof(float)), total);
-        }
-        totals[s] = total;
     }
 }
 
-SPECIALISED void multiply(layout_kind kind, const segment *s, const char *const *strips, ptrdiff_t to_next, tile_rows x,
-                          int n_rows) {
+INLINE void multiply_rows(coding c, const held_unit *w, int first, tile_rows x, int n_rows, int height) {
+    pair *const end = x.totals + n_rows;
+    for (; height > 1 && end - x.totals >= height; x.totals += height, x.records += height * x.stride)
+        multiply_unit(c, w, first, x, height);
+    for (; x.totals < end; x.totals++, x.records += x.stride) multiply_unit(c, w, first, x, 1);
+}
+
+SPECIALISED void multiply(layout_kind kind, int height, const segment *s, const char *const *strips, ptrdiff_t to_next,
+                          tile_rows x, int n_rows) {
     const block_map map = map_compact_block(kind, s->layout);
     const coding c = compact_coding(kind);
     const size_t gap = strips[1] - strips[0], pace = map.bytes / map.n_units;
@@ -92,15 +112,17 @@ SPECIALISED void multiply(layout_kind kind, const segment *s, const char *const 
             UNROLLED for (int first = 0; first < PAIR; first += HELD_STRIPS) {
                 held_unit w[HELD_STRIPS];
                 UNROLLED for (int i = 0; i < HELD_STRIPS; i++) decode_unit(&map, &blocks[first + i], unit, &w[i]);
-                const char *record = x.records;
-                for (pair *totals = x.totals; totals < x.totals + n_rows; totals++, record += x.stride)
-                    multiply_unit(c, w, record, *totals + first);
+                multiply_rows(c, w, first, x, n_rows, height);
             }
         }
     }
 }
 
 void compact_multiply(const segment *s, const char *const strips[PAIR], ptrdiff_t to_next, tile_rows x, int n_rows) {
-#define MULTIPLY(kind) multiply(kind, s, strips, to_next, x, n_rows)
+#define MULTIPLY(kind)                                                                                                 \
+    if (TALL > 1 && n_rows >= 2 * TALL)                                                                                \
+        multiply(kind, TALL, s, strips, to_next, x, n_rows);                                                           \
+    else                                                                                                               \
+        multiply(kind, 1, s, strips, to_next, x, n_rows)
     FOR_COMPACT_KIND(s->layout.kind, MULTIPLY)
 }
