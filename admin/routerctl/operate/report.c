@@ -17,8 +17,10 @@ const char *report_text(const json_t *object, const char *path) {
 
 double report_number(const json_t *object, const char *path) { return json_number_value(follow(object, path)); }
 
+static double percent(double part, double whole) { return whole > 0 ? 100 * part / whole : 0; }
+
 double report_percent(const json_t *object, const char *part, const char *whole) {
-    return report_number(object, whole) > 0 ? 100 * report_number(object, part) / report_number(object, whole) : 0;
+    return percent(report_number(object, part), report_number(object, whole));
 }
 
 terminal_word report_size(double n_bytes) {
@@ -37,7 +39,7 @@ static void add_cell(table *t, const report_column *column, const json_t *row) {
     case COLUMN_TEXT: table_add(t, "%s", report_text(row, column->path)); break;
     case COLUMN_COUNT: table_add(t, "%.0f", number); break;
     case COLUMN_DURATION: table_add(t, "%s", terminal_duration(number).text); break;
-    case COLUMN_PERCENT: table_add(t, "%.0f%%", operand > 0 ? 100 * number / operand : 0); break;
+    case COLUMN_PERCENT: table_add(t, "%.0f%%", percent(number, operand)); break;
     case COLUMN_SIZE: table_add(t, "%s", report_size(number * operand).text); break;
     case COLUMN_RATE: table_add(t, "%s", operand > 0 ? report_size(number / operand).text : "-"); break;
     }
