@@ -197,9 +197,22 @@ TEST(agents_whose_contexts_are_ten_times_the_pool_reuse_them_from_the_host) {
     }
 }
 
+static void assert_same_as_alone(rig *cold, const job *j) {
+    job alone;
+    job_init(&alone, j->tokens.at, j->submit.n_prompt, j->submit.max_tokens);
+    alone.submit.logprobs = true;
+    rig_run(cold, &alone, 1);
+    assert_same_bytes(&alone, j);
+    job_free(&alone);
+}
+
 /* The next turn parts from the reply, as when reasoning is dropped, so only the snapshot at the last mark serves it. */
 TEST(a_full_pool_still_saves_the_snapshot_for_the_next_turn) {
     enum { N_AGENTS = 6, SYSTEM_MARK = 20, N_ADDED = 20 };
+    worker_config uncached = config_for(HYBRID, NULL);
+    uncached.prefix_caching = false;
+    rig cold;
+    rig_start(&cold, uncached);
     for (int overlap = 0; overlap < 2; overlap++) {
         worker_config config = config_for(HYBRID, NULL);
         config.max_model_len = 300;
@@ -213,6 +226,7 @@ TEST(a_full_pool_still_saves_the_snapshot_for_the_next_turn) {
             uint32_t marks[N_AGENTS][2];
             for (int i = 0; i < N_AGENTS; i++) {
                 job_init_random(&jobs[i], 1 + i, 160 + 3 * i + N_ADDED * turn, N_OUTPUT);
+                jobs[i].submit.logprobs = true;
                 marks[i][0] = SYSTEM_MARK, marks[i][1] = jobs[i].submit.n_prompt - 1;
                 jobs[i].submit.marks = marks[i];
                 jobs[i].submit.n_marks = COUNT_OF(marks[i]);
@@ -220,11 +234,13 @@ TEST(a_full_pool_still_saves_the_snapshot_for_the_next_turn) {
             rig_run(&r, jobs, N_AGENTS);
             for (int i = 0; i < N_AGENTS; i++) {
                 if (turn) assert_int_equal(jobs[i].cached_tokens, marks[i][1] - N_ADDED);
+                assert_same_as_alone(&cold, &jobs[i]);
                 job_free(&jobs[i]);
             }
         }
         rig_stop(&r);
     }
+    rig_stop(&cold);
 }
 
 int main(int argc, char **argv) {
