@@ -31,6 +31,7 @@ static const machine machines[] = {
     {"a long context on a CPU", 0, 30, 40, 7, 4, 1, .pass_by_pass = true},
     {"a GPU", 17, 0.09, 0.1, 0.5, 0.002, 1, .pass_by_pass = false},
     {"a GPU that drafts a block in one pass", 17, 0.09, 0.1, 2, 0.02, OP_MAX_CHAIN, .pass_by_pass = false},
+    {"a CPU that drafts a block in one pass", 30, 7.5, 2, 9, 7.5, OP_MAX_CHAIN, .pass_by_pass = true},
     {"a draft model on a CPU", 20, 3, 0.5, 1.5, 0.25, 1, .stepwise = true},
     {"a draft model on a GPU", 17, 0.09, 0.1, 0.8, 0.003, 1, .stepwise = true},
     {"8 of 32 experts on a CPU, with no head", 3, 1.6, 0.2, 0, 0, 0, true, .experts_stream = 30, 8.0 / 32, 0.3},
@@ -51,6 +52,7 @@ typedef struct {
     /* If it is not 0, the text has few words, and this is the chance that a word is followed by its usual successor.
      * N-gram lookup then always has a proposal, which is seldom right. */
     double habit;
+    bool bluffs; /* The drafter claims to be sure of every draft. */
 } text;
 
 typedef struct {
@@ -97,7 +99,7 @@ static void draft(const stream *s, text t, op_outcome *outcome, uint64_t *rng) {
     double chance = t.acceptance + fmin(t.acceptance, 1 - t.acceptance) * rng_signed(rng);
     uint32_t token = s->truth.at[s->request.tokens.n + outcome->n_drafted];
     outcome->drafts[outcome->n_drafted] = token + (uniform(rng) >= chance);
-    outcome->logprobs[outcome->n_drafted++] = logf((float)(0.2 + 0.7 * chance));
+    outcome->logprobs[outcome->n_drafted++] = t.bluffs ? 0 : logf((float)(0.2 + 0.7 * chance));
 }
 
 /* ---- A stepwise drafter ---- */
@@ -138,9 +140,18 @@ static uint64_t pass(void *self, const draft_job *jobs, int n_jobs) {
 /* The number of sequences, which moves between the bounds as requests come and go. */
 typedef struct {
     int fewest, most;
-    /* If it is not 0, the run is as short as a few replies, and another process stalls some steps from this one on. */
-    int first_stall;
+    int first_stall; /* If it is not 0, another process stalls some steps from this one on. */
+    int n_steps;     /* 0 for enough to even out the luck. */
 } traffic;
+
+/* A run begins with a step of nothing but prompt rows. */
+static void read_prompt(speculation *policy, const machine *m) {
+    enum { N_ROWS = 256 };
+    sched_batch plan = {.items = &(sched_item){.n_rows = N_ROWS}, .n_items = 1, .n_rows = N_ROWS};
+    request_drafts *drafts[] = {&(request_drafts){.n_prompt = N_ROWS + 1}};
+    assert_int_equal(speculation_passes(policy, &plan, drafts, m->pass_by_pass), 0);
+    speculation_next(policy, &plan, drafts, &(op_outcome){0}, 0, (uint64_t)(step_ms(m, 1, N_ROWS - 1) * 1e6));
+}
 
 /* Returns the speed over that without speculation. A depth of 0 adapts. */
 static double speed_up(const machine *m, text t, traffic load, int fixed_depth) {
@@ -156,10 +167,13 @@ static double speed_up(const machine *m, text t, traffic load, int fixed_depth) 
         2, {&own, &drafter_ngram}, .stepwise = &stepwise, .stepwise_needs.capacity.max_seqs = MAX_SEQS, .self = &model};
     drafter_set drafters = m->stepwise ? with_model : m->drafts_per_pass ? with_head : without;
     speculation *policy = speculation_new(&(speculation_config){drafters, fixed_depth, 64});
-    int n_steps = load.first_stall ? 200 : load.most == 1 ? 2400 : 600; /* One sequence's luck is slow to even out. */
+    int n_steps = load.n_steps     ? load.n_steps
+                  : load.most == 1 ? 2400
+                                   : 600; /* One sequence's luck is slow to even out. */
     stream streams[MAX_SEQS] = {0};
     request_drafts *drafts[MAX_SEQS];
     for (int i = 0; i < load.most; i++) write_truth(&streams[i], t, n_steps, &rng), drafts[i] = &streams[i].drafts;
+    read_prompt(policy, m);
     double total_ms = 0, plain_ms = 0;
     for (int step = 0, n = load.fewest; step < n_steps; step++) {
         if (!rng_below(&arrivals, 16)) n = load.fewest + (int)rng_below(&arrivals, load.most - load.fewest + 1);
@@ -200,8 +214,9 @@ static double best_fixed_speed_up(const machine *m, text t, traffic load) {
 }
 
 TEST(auto_is_never_much_slower_than_off_and_is_near_the_best_fixed_depth) {
-    static const text texts[] = {{0, 0, 0}, {0.3, 0, 0}, {0.77, 0, 0}, {0.77, 0.03, 0}, {0, 0, 0.1}, {0, 0, 0.5}};
-    static const traffic loads[] = {{1, 1, 0}, {8, 8, 0}, {32, 32, 0}, {1, 12, 0}};
+    static const text texts[] = {{.acceptance = 0},       {.acceptance = 0.3}, {.acceptance = 0.77},
+                                 {0.77, .repeats = 0.03}, {.habit = 0.1},      {.habit = 0.5}};
+    static const traffic loads[] = {{1, 1, 0, 0}, {8, 8, 0, 0}, {32, 32, 0, 0}, {1, 12, 0, 0}};
     int n_bad = 0;
     for (const machine *m = machines; m < machines + COUNT_OF(machines); m++)
         for (const text *t = texts; t < texts + COUNT_OF(texts); t++)
@@ -216,13 +231,30 @@ TEST(auto_is_never_much_slower_than_off_and_is_near_the_best_fixed_depth) {
     assert_int_equal(n_bad, 0);
 }
 
+/* What it costs to learn that drafts do not pay must not show in a short benchmark of a new server: one reply for
+ * each of eight or more clients, or three for fewer. */
+TEST(a_new_worker_is_not_much_slower_than_off_in_its_first_replies) {
+    enum { REPLY_TOKENS = 128 };
+    int n_bad = 0;
+    for (const machine *m = machines; m < machines + COUNT_OF(machines); m++) {
+        for (const int *n = (const int[]){1, 4, 8, 32, 0}; *n; n++) {
+            double adaptive =
+                speed_up(m, (text){.bluffs = true}, (traffic){*n, *n, .n_steps = (*n < 8 ? 3 : 1) * REPLY_TOKENS}, 0);
+            if (adaptive >= 0.98) continue;
+            printf("%s, c%d: auto %.3f times off\n", m->name, *n, adaptive);
+            n_bad++;
+        }
+    }
+    assert_int_equal(n_bad, 0);
+}
+
 /* A row count that is first timed in a stalled step must be tried again, or its price would stay too high. */
 TEST(a_few_stalled_steps_do_not_spoil_the_estimates) {
     const machine m = {"a draft model on a CPU", 14, 2.7, 0.5, 1.5, 0.25, 1, .stepwise = true};
-    const text t = {0.65, 0, 0};
-    double undisturbed = speed_up(&m, t, (traffic){1, 1, 1000}, 0);
+    const text t = {.acceptance = 0.65};
+    double undisturbed = speed_up(&m, t, (traffic){1, 1, 0, 200}, 0);
     for (int first = 1; first < 12; first++)
-        assert_true(speed_up(&m, t, (traffic){1, 1, first}, 0) > 0.88 * undisturbed);
+        assert_true(speed_up(&m, t, (traffic){1, 1, first, 200}, 0) > 0.88 * undisturbed);
 }
 
 static proposal copy(const uint32_t *tokens, size_t n) {
@@ -266,6 +298,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_shortlist_keeps_what_is_in_use_and_stays_short),
         cmocka_unit_test(auto_is_never_much_slower_than_off_and_is_near_the_best_fixed_depth),
+        cmocka_unit_test(a_new_worker_is_not_much_slower_than_off_in_its_first_replies),
         cmocka_unit_test(a_few_stalled_steps_do_not_spoil_the_estimates),
         cmocka_unit_test(ngram_lookup_follows_the_longest_match_and_repeats_a_cycle),
     };

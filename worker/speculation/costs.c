@@ -3,7 +3,6 @@
 #include "common/util.h"
 
 #include <math.h>
-#include <stdbool.h>
 
 enum { PLAIN = COST_BANDS };
 
@@ -31,9 +30,13 @@ static int band_of(int count) {
     return band;
 }
 
+static double price_of(const costs *c, int band) {
+    return c->is_timed[band] ? c->ns[band] : fmax(c->ns[band], c->floor_ns[band]);
+}
+
 double costs_of_rows(const costs *c, int from, int to) {
     double ns = 0;
-    for (int band = band_of(from + 1); edges[band] < to; band++) ns += overlap(band, from, to) * c->ns[band];
+    for (int band = band_of(from + 1); edges[band] < to; band++) ns += overlap(band, from, to) * price_of(c, band);
     return fmax(0, ns);
 }
 
@@ -75,6 +78,16 @@ static void observe(costs *c, const double *weights, double ns) {
     }
 }
 
+/* Gives each band the floor at which no step that ends in it has cheaper rows than the prompt's had. */
+static void set_floors(costs *c) {
+    double row_ns = fmin(c->prompt_row_ns, c->ns[PLAIN] / c->n_seqs);
+    for (int band = band_of(c->n_seqs + 1); edges[band] < c->n_prompt_rows; band++) {
+        int first = MAX(edges[band], c->n_seqs), end = MIN(edges[band + 1], c->n_prompt_rows);
+        if (first < end)
+            c->floor_ns[band] = fmin((end * row_ns - costs_of_plain_step(c, first)) / (end - first), row_ns);
+    }
+}
+
 void costs_saw_step(costs *c, cost_load load, int n_rows, double ns) {
     double context = fmax(SHORT_CONTEXT, (double)load.n_tokens / load.n_seqs), row_ns = ns / n_rows;
     bool moved = context > 1.5 * c->context || c->context > 1.5 * context;
@@ -85,9 +98,21 @@ void costs_saw_step(costs *c, cost_load load, int n_rows, double ns) {
     c->covariance[PLAIN][PLAIN] += pow(PLAIN_DRIFT * ns, 2);
 
     double weights[COST_TERMS] = {[PLAIN] = 1};
-    for (int band = 0; band < COST_BANDS; band++) weights[band] = overlap(band, load.n_seqs, n_rows);
+    for (int band = 0; band < COST_BANDS; band++) {
+        weights[band] = overlap(band, load.n_seqs, n_rows);
+        if (!weights[band]) continue;
+        c->ns[band] = price_of(c, band);
+        c->is_timed[band] = true;
+    }
     observe(c, weights, ns);
     c->ns[PLAIN] = fmax(c->ns[PLAIN], row_ns * load.n_seqs / 2);
+    set_floors(c);
+}
+
+void costs_saw_prompt(costs *c, int n_rows, double ns) {
+    if (c->n_prompt_rows && ns >= c->prompt_row_ns * n_rows) return;
+    c->n_prompt_rows = n_rows;
+    c->prompt_row_ns = ns / n_rows;
 }
 
 void costs_saw_draft(costs *c, int n_rows, double ns) {
@@ -95,9 +120,16 @@ void costs_saw_draft(costs *c, int n_rows, double ns) {
     *estimate = *estimate && ns > *estimate / 1.25 ? *estimate + fmin(ns - *estimate, *estimate) / 8 : ns;
 }
 
-/* For a band that has not been timed it gives a smaller one's time. That is optimistic, so the pass gets tried. */
-double costs_of_draft(const costs *c, int n_rows) {
+/* The band of n_rows, or else the nearest below it in which a pass has been timed. */
+static int timed_draft_band(const costs *c, int n_rows) {
     int band = band_of(n_rows);
     while (band && !c->draft_ns[band]) band--;
-    return c->draft_ns[band];
+    return band;
+}
+
+double costs_of_draft(const costs *c, int n_rows) { return c->draft_ns[timed_draft_band(c, n_rows)]; }
+
+double costs_of_draft_at_most(const costs *c, int n_rows) {
+    int band = timed_draft_band(c, n_rows);
+    return c->draft_ns[band] * (band == band_of(n_rows) ? 1 : (double)n_rows / (edges[band] + 1));
 }

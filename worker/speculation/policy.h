@@ -23,7 +23,9 @@ struct speculation {
     cost_load load; /* The sequences that sample in this step. */
     int depth;      /* The best number of device drafts for each of them, */
     double rate;    /* and the tokens per nanosecond that it should give. */
-    int n_steps_since_trial;
+    bool is_trial;  /* The drafts that this step chooses are a trial. */
+    unsigned n_steps_since_trial;
+    double ns_since_trial;
     unsigned n_trials;
     VEC(candidate) candidates;
 

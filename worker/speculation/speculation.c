@@ -8,9 +8,13 @@
 
 /* A rate starts from a prior that counts as PRIOR_TRIALS trials, so that a few misses in a row, which any text has, do
  * not stop the drafting. A rate over all requests remembers about the last SHARED_MEMORY trials, and one request's rate
- * the last REQUEST_MEMORY. */
-enum { PRIOR_TRIALS = 10, SHARED_MEMORY = 200, REQUEST_MEMORY = 32 };
+ * the last REQUEST_MEMORY. While a device drafter is idle, that rate fades over IDLE_MEMORY steps, or the misses that
+ * have stopped it would stop it for good. A stepwise drafter has too much to catch up on to be tried so often. */
+enum { PRIOR_TRIALS = 10, SHARED_MEMORY = 200, REQUEST_MEMORY = 32, IDLE_MEMORY = 256 };
 #define PRIOR_ACCEPTANCE 0.7f
+#define MOST_PRIOR_CHANCE 0.9f /* Until a drafter that claims more has shown it, since so many rows would be staked.   \
+                                */
+#define SMALL_GAIN 1.3
 
 /* A draft's gain must exceed its cost by this factor, because the cost is known only roughly. A batch needs more: where
  * requests start and end together, hurrying one of them saves less than the mean cost of a token. */
@@ -39,9 +43,15 @@ void request_drafts_free(request_drafts *d) {
 
 /* ---- Chances ---- */
 
+static void hit_rate_fade(hit_rate *t, float memory) {
+    t->hits -= t->hits / memory;
+    t->trials -= t->trials / memory;
+}
+
 static void hit_rate_add(hit_rate *t, bool hit, float trials, float memory) {
-    t->hits += (float)hit - t->hits / memory;
-    t->trials += trials - t->trials / memory;
+    hit_rate_fade(t, memory);
+    t->hits += (float)hit;
+    t->trials += trials;
 }
 
 static float hit_rate_of(hit_rate t, float prior) {
@@ -54,7 +64,7 @@ static int level_of(float confidence) {
 
 /* How often drafts of this confidence have been right, over all requests. */
 static float calibrated(const speculation *s, int k, const request_drafts *d, float confidence) {
-    return hit_rate_of(s->calibration[k][d->greedy][level_of(confidence)], confidence);
+    return hit_rate_of(s->calibration[k][d->greedy][level_of(confidence)], fminf(confidence, MOST_PRIOR_CHANCE));
 }
 
 /* Turns a drafter's confidences into the chance that each token is accepted. */
@@ -75,6 +85,7 @@ float policy_device_acceptance(const speculation *s, const request_drafts *d) {
 static void score(speculation *s, int k, request_drafts *d, const sched_item *item) {
     const proposal *p = &d->drafters[k].proposal;
     bool hit = true;
+    if (!p->n && s->config.drafters.on_device) hit_rate_fade(&d->drafters[k].acceptance, IDLE_MEMORY);
     for (int j = 0; hit && j < MIN(p->n, (int)item->n_tokens); j++) {
         hit = p->tokens[j] == (uint32_t)item->tokens[j];
         hit_rate_add(&d->drafters[k].acceptance_ratio, hit, calibrated(s, k, d, p->confidence[j]), REQUEST_MEMORY);
@@ -96,9 +107,20 @@ static cost_load load_of(const sched_batch *plan) {
     return (cost_load){n_seqs, n_tokens};
 }
 
-static bool is_trial(const speculation *s) {
-    double share = costs_of_draft(&s->costs, s->load.n_seqs) / fmax(1, costs_of_plain_step(&s->costs, s->load.n_seqs));
-    return s->n_steps_since_trial >= fmax(TRIAL_STEPS, TRIAL_SHARE * share);
+/* While the drafter is idle, a trial also costs a pass. */
+static bool trial_is_due(const speculation *s) {
+    double extra_ns = s->depth ? 0 : costs_of_draft_at_most(&s->costs, s->load.n_seqs);
+    return s->n_steps_since_trial >= TRIAL_STEPS && s->ns_since_trial >= TRIAL_SHARE * extra_ns;
+}
+
+/* Where rows are too dear for a draft of average acceptance, a pass may still pay for the half of its drafts that the
+ * drafter is surest of. With SmolLM2's drafts, those are 0.64 to 0.93 of the way from the average to certainty. */
+static void consider_surer_half(speculation *s, double acceptance, double plain_ns) {
+    int n = s->load.n_seqs, n_sure = n / 2;
+    double chance = acceptance + 0.7 * fmin(acceptance, 1 - acceptance);
+    double extra_ns = costs_of_rows(&s->costs, n, n + n_sure) + costs_of_draft(&s->costs, n);
+    double rate = (n + n_sure * chance) / (plain_ns + margin(n) * extra_ns);
+    if (rate > s->rate) s->depth = 1, s->rate = rate;
 }
 
 /* Sets s->depth and s->rate. The depth grows by at most one pass in a step, so that a cost that has not been measured
@@ -119,6 +141,11 @@ static void find_best_depth(speculation *s, const sched_batch *plan, request_dra
         double rate = (sum += n_tokens[depth]) / (plain_ns + margin(n) * extra_ns);
         if (rate > s->rate) s->depth = depth, s->rate = rate;
     }
+    if (!plain_ns || !deepest) return;
+    if (!s->depth && n > 1 && s->config.drafters.on_device) consider_surer_half(s, n_tokens[1] / n, plain_ns);
+    /* If every step of a new load has drafts, nothing tells its plain step from the price of their rows. Where they
+     * seem to gain little, an error in that matters, and one step without them costs little. */
+    if (n != s->costs.n_seqs && s->rate < SMALL_GAIN * n / plain_ns) s->depth = 0, s->rate = n / plain_ns;
 }
 
 /* The drafts that the device drafter should make for each sequence. */
@@ -126,12 +153,13 @@ static int choose_depth(speculation *s, const sched_batch *plan, request_drafts 
     int deepest = MIN(drafters_max_drafts(&s->config.drafters), s->config.max_draft_rows / s->load.n_seqs);
     if (s->config.fixed_depth) return MIN(s->config.fixed_depth, MAX(1, deepest));
     find_best_depth(s, plan, drafts, deepest);
-    if (!s->depth) return is_trial(s) && deepest;
+    if (!s->depth) return s->is_trial && deepest;
     return pass_by_pass ? MIN(deepest, s->depth + 2) : s->depth; /* A confident run may go further than the mean. */
 }
 
 int speculation_passes(speculation *s, const sched_batch *plan, request_drafts *const *drafts, bool pass_by_pass) {
     s->load = load_of(plan);
+    s->is_trial = trial_is_due(s);
     if (!s->load.n_seqs || !(s->config.drafters.on_device || s->config.drafters.stepwise)) return 0;
     return drafters_passes(&s->config.drafters, choose_depth(s, plan, drafts, pass_by_pass));
 }
@@ -242,21 +270,23 @@ static size_t worth_verifying(const speculation *s, int n_seqs, double passes_ns
 /* Returns the factor on the price of a row for the next step. Trials halve it and double it in turn, so that both more
  * and fewer rows get timed. */
 static double next_markup(speculation *s) {
-    bool trial = is_trial(s);
-    s->n_steps_since_trial = trial ? 0 : s->n_steps_since_trial + 1;
-    if (!trial) return margin(s->load.n_seqs);
+    s->n_steps_since_trial++;
+    if (!s->is_trial) return margin(s->load.n_seqs);
+    s->is_trial = false;
+    s->ns_since_trial = s->n_steps_since_trial = 0;
     return s->n_trials++ % 2 ? 0.5 : 2;
 }
 
-/* Steps with prompt rows teach only the drafter's cost, because the rest of their time is not that of decoding. */
 static void learn_costs(speculation *s, const sched_batch *plan, const op_outcome *outcomes, int n_passes, double ns) {
     cost_load load = load_of(plan);
     s->trial_credit_ns = fmin(s->trial_credit_ns + ns / TRIAL_SHARE, 0);
-    if (!load.n_seqs) return;
-    double passes_ns = fmin(ns / 1.1, (double)(outcomes[0].drafted_ns - outcomes[0].accepted_ns));
+    s->ns_since_trial += ns;
+    double passes_ns = load.n_seqs ? fmin(ns / 1.1, (double)(outcomes[0].drafted_ns - outcomes[0].accepted_ns)) : 0;
     if (n_passes) costs_saw_draft(&s->costs, load.n_seqs, passes_ns / n_passes);
     if (plan->n_rows == load.n_seqs + plan->n_draft_rows)
         costs_saw_step(&s->costs, load, (int)plan->n_rows, ns - passes_ns);
+    else
+        costs_saw_prompt(&s->costs, (int)plan->n_rows, ns - passes_ns);
 }
 
 /* Sets n_drafts for the requests that go on from this step, from what has been chosen for each. */
