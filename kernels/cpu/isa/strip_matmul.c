@@ -191,7 +191,6 @@ SPECIALISED void multiply_decoded(coding c, int height, const stretch *w, tile_r
     const char *left = (const char *)w->groups;
     for (int n = w->n_columns; n; n -= c.group_steps * STEP, x.records += record_bytes(c)) {
         const char *right = left + decoded_group_bytes(c);
-        UNROLLED for (int r = 0; r < height; r++) __builtin_prefetch(x.records + (height + r) * x.stride);
         tile_sums products;
         multiply_group(t, x, (const char *[]){left + sizeof(group_scales), right + sizeof(group_scales)}, 0, &products);
         add_products(t, x, (group_scales[]){*(const group_scales *)left, *(const group_scales *)right}, &products);
@@ -248,12 +247,9 @@ static void multiply_compact_rows(pair_work *p) {
     store_outputs(p, 0, p->job->out.n_rows);
 }
 
-/* Decoding beforehand pays only when enough rows share it. On a Zen 3 that takes about four tiles, or eight for 8-bit
- * codes, which need no unpacking. Narrower vectors have not been timed. */
-static bool is_packed(const segment *s, int n_rows) {
-    int most_tiles = LANES < 8 ? 2 : s->layout.kind == LAYOUT_INT8 ? 8 : 4;
-    return MANY_REGISTERS || n_rows <= most_tiles * HEIGHT;
-}
+/* Decoding beforehand pays only when enough rows share it. On a Zen 3 that takes more than three tiles. Narrower
+ * vectors have not been timed. */
+static bool is_packed(int n_rows) { return MANY_REGISTERS || n_rows <= (LANES < 8 ? 2 : 3) * HEIGHT; }
 
 /* Multiplies one task's share of the pairs. With an odd number of strips, the last is paired with itself. */
 static void multiply_pairs(const void *context, int task, int thread) {
@@ -276,12 +272,12 @@ static void multiply_pairs(const void *context, int task, int thread) {
         if (is_compact(s->layout.kind))
             multiply_compact_rows(&p);
         else
-            (is_packed(s, job->out.n_rows) ? multiply_packed_rows : multiply_decoded_rows)(&p);
+            (is_packed(job->out.n_rows) ? multiply_packed_rows : multiply_decoded_rows)(&p);
     }
 }
 
 static matmul_job job_for(const segment *s, const char *quantised, outputs out) {
-    int n_tiles = DIV_UP(out.n_rows, is_packed(s, out.n_rows) ? HEIGHT : DECODED_HEIGHT);
+    int n_tiles = DIV_UP(out.n_rows, is_packed(out.n_rows) ? HEIGHT : DECODED_HEIGHT);
     return (matmul_job){.s = s,
                         .rows = quantised,
                         .row_bytes = strips_row_bytes(s),
@@ -299,7 +295,7 @@ static matmul_job job_for(const segment *s, const char *quantised, outputs out) 
 
 void strips_multiply(const cpu_device *cpu, const segment *s, outputs out) {
     matmul_job job = job_for(s, cpu->scratch, out);
-    if (!s->swiglu && !is_packed(s, out.n_rows)) job.pair_step = PAIR, job.gap = 1;
+    if (!s->swiglu && !is_packed(out.n_rows)) job.pair_step = PAIR, job.gap = 1;
     int64_t n_products = (int64_t)s->n_packs * LANES * s->k * MAX(out.n_rows, HEIGHT);
     job.n_tasks = (int)MIN(job.n_pairs, MAX(n_products / TASK_PRODUCTS, cpu->n_threads * TASKS_PER_THREAD));
     pool_run(cpu->pool, multiply_pairs, &job, job.n_tasks);
