@@ -6,7 +6,7 @@
 /* The back end is chosen before the model is known, so these are the smallest shapes that reach each kind of kernel:
  * enough rows to share decoded weights, a whole block of every layout, and more positions than a page holds. */
 static const op_capacity shapes = {
-    .max_batched_tokens = 17,
+    .max_batched_tokens = 31,
     .max_seqs = 4,
     .max_samples = 7,
     .max_hidden = LAYOUT_SUPER_GROUP,

@@ -247,9 +247,12 @@ static void multiply_compact_rows(pair_work *p) {
     store_outputs(p, 0, p->job->out.n_rows);
 }
 
-/* Decoding beforehand pays only when enough rows share it. On a Zen 3 that takes more than three tiles. Narrower
- * vectors have not been timed. */
-static bool is_packed(int n_rows) { return MANY_REGISTERS || n_rows <= (LANES < 8 ? 2 : 3) * HEIGHT; }
+/* Decoding beforehand pays only when enough rows share it. On a Zen 3 that takes more than three tiles, or six for
+ * 8-bit codes, which need no unpacking. Narrower vectors have not been timed. */
+static bool is_packed(const segment *s, int n_rows) {
+    int most_tiles = LANES < 8 ? 2 : s->layout.kind == LAYOUT_INT8 ? 6 : 3;
+    return MANY_REGISTERS || n_rows <= most_tiles * HEIGHT;
+}
 
 /* Multiplies one task's share of the pairs. With an odd number of strips, the last is paired with itself. */
 static void multiply_pairs(const void *context, int task, int thread) {
@@ -272,12 +275,12 @@ static void multiply_pairs(const void *context, int task, int thread) {
         if (is_compact(s->layout.kind))
             multiply_compact_rows(&p);
         else
-            (is_packed(job->out.n_rows) ? multiply_packed_rows : multiply_decoded_rows)(&p);
+            (is_packed(s, job->out.n_rows) ? multiply_packed_rows : multiply_decoded_rows)(&p);
     }
 }
 
 static matmul_job job_for(const segment *s, const char *quantised, outputs out) {
-    int n_tiles = DIV_UP(out.n_rows, is_packed(out.n_rows) ? HEIGHT : DECODED_HEIGHT);
+    int n_tiles = DIV_UP(out.n_rows, is_packed(s, out.n_rows) ? HEIGHT : DECODED_HEIGHT);
     return (matmul_job){.s = s,
                         .rows = quantised,
                         .row_bytes = strips_row_bytes(s),
@@ -295,7 +298,7 @@ static matmul_job job_for(const segment *s, const char *quantised, outputs out) 
 
 void strips_multiply(const cpu_device *cpu, const segment *s, outputs out) {
     matmul_job job = job_for(s, cpu->scratch, out);
-    if (!s->swiglu && !is_packed(out.n_rows)) job.pair_step = PAIR, job.gap = 1;
+    if (!s->swiglu && !is_packed(s, out.n_rows)) job.pair_step = PAIR, job.gap = 1;
     int64_t n_products = (int64_t)s->n_packs * LANES * s->k * MAX(out.n_rows, HEIGHT);
     job.n_tasks = (int)MIN(job.n_pairs, MAX(n_products / TASK_PRODUCTS, cpu->n_threads * TASKS_PER_THREAD));
     pool_run(cpu->pool, multiply_pairs, &job, job.n_tasks);
