@@ -2,6 +2,7 @@
  * Also n-gram lookup and the MTP head's shortlist. */
 #include "common/util.h"
 #include "tests/test.h"
+#include "worker/speculation/costs.h"
 #include "worker/speculation/shortlist.h"
 #include "worker/speculation/speculation.h"
 
@@ -144,13 +145,12 @@ typedef struct {
     int n_steps;     /* 0 for enough to even out the luck. */
 } traffic;
 
-/* A run begins with a step of nothing but prompt rows. */
-static void read_prompt(speculation *policy, const machine *m) {
-    enum { N_ROWS = 256 };
-    sched_batch plan = {.items = &(sched_item){.n_rows = N_ROWS}, .n_items = 1, .n_rows = N_ROWS};
-    request_drafts *drafts[] = {&(request_drafts){.n_prompt = N_ROWS + 1}};
+/* A step of nothing but prompt rows. */
+static void read_prompt(speculation *policy, const machine *m, int n_rows, double noise) {
+    sched_batch plan = {.items = &(sched_item){.n_rows = n_rows}, .n_items = 1, .n_rows = n_rows};
+    request_drafts *drafts[] = {&(request_drafts){.n_prompt = n_rows + 1}};
     assert_int_equal(speculation_passes(policy, &plan, drafts, m->pass_by_pass), 0);
-    speculation_next(policy, &plan, drafts, &(op_outcome){0}, 0, (uint64_t)(step_ms(m, 1, N_ROWS - 1) * 1e6));
+    speculation_next(policy, &plan, drafts, &(op_outcome){0}, 0, (uint64_t)(step_ms(m, 1, n_rows - 1) * noise * 1e6));
 }
 
 /* Returns the speed over that without speculation. A depth of 0 adapts. */
@@ -173,7 +173,8 @@ static double speed_up(const machine *m, text t, traffic load, int fixed_depth) 
     stream streams[MAX_SEQS] = {0};
     request_drafts *drafts[MAX_SEQS];
     for (int i = 0; i < load.most; i++) write_truth(&streams[i], t, n_steps, &rng), drafts[i] = &streams[i].drafts;
-    read_prompt(policy, m);
+    read_prompt(policy, m, 256, 1.02); /* A long prompt need not have the cheapest rows. */
+    read_prompt(policy, m, 24, 0.98);
     double total_ms = 0, plain_ms = 0;
     for (int step = 0, n = load.fewest; step < n_steps; step++) {
         if (!rng_below(&arrivals, 16)) n = load.fewest + (int)rng_below(&arrivals, load.most - load.fewest + 1);
@@ -257,6 +258,19 @@ TEST(a_few_stalled_steps_do_not_spoil_the_estimates) {
         assert_true(speed_up(&m, t, (traffic){1, 1, first, 200}, 0) > 0.88 * undisturbed);
 }
 
+/* Were the stalled step believed, the faster ones after it would make some rows seem free. */
+TEST(a_stall_in_the_first_step_of_a_new_load_leaves_the_prices_alone) {
+    const machine m = {.stream = 30, .row = 7.5, .seq = 2};
+    costs c = {0};
+    for (int step = 0; step < 120; step++) {
+        int n_seqs = step < 100 ? 12 : 10, n_drafts = step < 100 ? step % 5 * 8 : 30 + step % 3 * 4;
+        double ms = step_ms(&m, n_seqs, n_drafts) * (step == 100 ? 2 : 1);
+        costs_saw_step(&c, (cost_load){n_seqs, 0}, n_seqs + n_drafts, ms * 1e6);
+    }
+    assert_true(fabs(costs_of_plain_step(&c, 10) / 1e6 / step_ms(&m, 10, 0) - 1) < 0.2);
+    assert_true(fabs(costs_of_rows(&c, 10, 40) / 1e6 / (30 * m.row) - 1) < 0.1);
+}
+
 static proposal copy(const uint32_t *tokens, size_t n) {
     proposal p = {0};
     void *memory = NULL;
@@ -300,6 +314,7 @@ int main(void) {
         cmocka_unit_test(auto_is_never_much_slower_than_off_and_is_near_the_best_fixed_depth),
         cmocka_unit_test(a_new_worker_is_not_much_slower_than_off_in_its_first_replies),
         cmocka_unit_test(a_few_stalled_steps_do_not_spoil_the_estimates),
+        cmocka_unit_test(a_stall_in_the_first_step_of_a_new_load_leaves_the_prices_alone),
         cmocka_unit_test(ngram_lookup_follows_the_longest_match_and_repeats_a_cycle),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

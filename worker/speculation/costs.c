@@ -55,10 +55,12 @@ static void doubt_prices(costs *c, double ns) {
     }
 }
 
+/* The next timing decides the plain step. It is still compared with what the old estimates expect, so that if it was
+ * interrupted, later timings correct the plain step and not the prices. */
 static void forget_plain_step(costs *c, int n_seqs, double ns) {
     for (int i = 0; i < COST_TERMS; i++) c->covariance[i][PLAIN] = c->covariance[PLAIN][i] = 0;
     c->covariance[PLAIN][PLAIN] = 100 * ns * ns;
-    c->ns[PLAIN] = ns;
+    c->ns[PLAIN] = c->n_seqs ? costs_of_plain_step(c, n_seqs) : ns;
     c->n_seqs = n_seqs;
 }
 
@@ -78,7 +80,7 @@ static void observe(costs *c, const double *weights, double ns) {
     }
 }
 
-/* Gives each band the floor at which no step that ends in it has cheaper rows than the prompt's had. */
+/* Gives each band the floor at which no step that ends in it has cheaper rows than a prompt has had. */
 static void set_floors(costs *c) {
     double row_ns = fmin(c->prompt_row_ns, c->ns[PLAIN] / c->n_seqs);
     for (int band = band_of(c->n_seqs + 1); edges[band] < c->n_prompt_rows; band++) {
@@ -110,9 +112,8 @@ void costs_saw_step(costs *c, cost_load load, int n_rows, double ns) {
 }
 
 void costs_saw_prompt(costs *c, int n_rows, double ns) {
-    if (c->n_prompt_rows && ns >= c->prompt_row_ns * n_rows) return;
-    c->n_prompt_rows = n_rows;
-    c->prompt_row_ns = ns / n_rows;
+    c->prompt_row_ns = fmin(ns / n_rows, c->n_prompt_rows ? c->prompt_row_ns : INFINITY);
+    c->n_prompt_rows = MAX(c->n_prompt_rows, n_rows);
 }
 
 void costs_saw_draft(costs *c, int n_rows, double ns) {

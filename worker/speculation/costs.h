@@ -35,8 +35,8 @@ typedef struct {
     double draft_ns[COST_BANDS]; /* One pass of the drafter with weights, by the band of its number of rows. */
     bool is_timed[COST_BANDS];   /* Drafts have fallen in the band. */
     double floor_ns[COST_BANDS]; /* Until then, the least that its price is taken to be. */
-    int n_prompt_rows;           /* Of the prompt's step whose rows were the cheapest, */
-    double prompt_row_ns;        /* and its time for each. */
+    int n_prompt_rows;           /* The most rows that a step with a prompt has had, */
+    double prompt_row_ns;        /* and the least time that such a step has taken for each. */
 } costs;
 
 /* Learns from a step in which every sequence decoded. Its time leaves out the drafter's passes. */

@@ -12,9 +12,9 @@
  * have stopped it would stop it for good. A stepwise drafter has too much to catch up on to be tried so often. */
 enum { PRIOR_TRIALS = 10, SHARED_MEMORY = 200, REQUEST_MEMORY = 32, IDLE_MEMORY = 256 };
 #define PRIOR_ACCEPTANCE 0.7f
-#define MOST_PRIOR_CHANCE 0.9f /* Until a drafter that claims more has shown it, since so many rows would be staked.   \
-                                */
-#define SMALL_GAIN 1.3
+#define MOST_PRIOR_CHANCE                                                                                              \
+    0.9f /* Until a drafter that claims more has shown it, since so many rows would be staked.                         \
+          */
 
 /* A draft's gain must exceed its cost by this factor, because the cost is known only roughly. A batch needs more: where
  * requests start and end together, hurrying one of them saves less than the mean cost of a token. */
@@ -141,11 +141,8 @@ static void find_best_depth(speculation *s, const sched_batch *plan, request_dra
         double rate = (sum += n_tokens[depth]) / (plain_ns + margin(n) * extra_ns);
         if (rate > s->rate) s->depth = depth, s->rate = rate;
     }
-    if (!plain_ns || !deepest) return;
-    if (!s->depth && n > 1 && s->config.drafters.on_device) consider_surer_half(s, n_tokens[1] / n, plain_ns);
-    /* If every step of a new load has drafts, nothing tells its plain step from the price of their rows. Where they
-     * seem to gain little, an error in that matters, and one step without them costs little. */
-    if (n != s->costs.n_seqs && s->rate < SMALL_GAIN * n / plain_ns) s->depth = 0, s->rate = n / plain_ns;
+    if (!s->depth && plain_ns && deepest && n > 1 && s->config.drafters.on_device)
+        consider_surer_half(s, n_tokens[1] / n, plain_ns);
 }
 
 /* The drafts that the device drafter should make for each sequence. */
