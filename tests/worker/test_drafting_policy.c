@@ -258,17 +258,22 @@ TEST(a_few_stalled_steps_do_not_spoil_the_estimates) {
         assert_true(speed_up(&m, t, (traffic){1, 1, first, 200}, 0) > 0.88 * undisturbed);
 }
 
+static void time_step(costs *c, const machine *m, int n_seqs, int n_drafts, double noise) {
+    costs_saw_step(c, (cost_load){n_seqs, 0}, n_seqs + n_drafts, step_ms(m, n_seqs, n_drafts) * noise * 1e6);
+}
+
 /* Were the stalled step believed, the faster ones after it would make some rows seem free. */
 TEST(a_stall_in_the_first_step_of_a_new_load_leaves_the_prices_alone) {
+    static const int earlier[][2] = {{1, 0}, {1, 3}, {1, 15}, {12, 52}, {12, 0}, {12, 8}, {3, 0}};
     const machine m = {.stream = 30, .row = 7.5, .seq = 2};
-    costs c = {0};
-    for (int step = 0; step < 120; step++) {
-        int n_seqs = step < 100 ? 12 : 10, n_drafts = step < 100 ? step % 5 * 8 : 30 + step % 3 * 4;
-        double ms = step_ms(&m, n_seqs, n_drafts) * (step == 100 ? 2 : 1);
-        costs_saw_step(&c, (cost_load){n_seqs, 0}, n_seqs + n_drafts, ms * 1e6);
+    for (int tenths = 14; tenths <= 20; tenths += 2) {
+        costs c = {0};
+        for (size_t i = 0; i < COUNT_OF(earlier); i++) time_step(&c, &m, earlier[i][0], earlier[i][1], 1);
+        time_step(&c, &m, 10, 30, tenths / 10.0);
+        for (int i = 0; i < 10; i++) time_step(&c, &m, 10, 45 - i % 3 * 7, 1);
+        assert_true(fabs(costs_of_plain_step(&c, 10) / 1e6 / step_ms(&m, 10, 0) - 1) < 0.1);
+        assert_true(fabs(costs_of_rows(&c, 10, 40) / 1e6 / (30 * m.row) - 1) < 0.1);
     }
-    assert_true(fabs(costs_of_plain_step(&c, 10) / 1e6 / step_ms(&m, 10, 0) - 1) < 0.2);
-    assert_true(fabs(costs_of_rows(&c, 10, 40) / 1e6 / (30 * m.row) - 1) < 0.1);
 }
 
 static proposal copy(const uint32_t *tokens, size_t n) {
