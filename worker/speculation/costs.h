@@ -41,7 +41,7 @@ typedef struct {
 
 /* Learns from a step in which every sequence decoded. Its time leaves out the drafter's passes. */
 void costs_saw_step(costs *c, cost_load load, int n_rows, double ns);
-void costs_saw_prompt(costs *c, int n_rows, double ns); /* Learns from any other step. */
+void costs_saw_prompt(costs *c, int n_rows, double ns); /* Learns from a step with rows of a prompt. */
 void costs_saw_draft(costs *c, int n_rows, double ns);  /* Learns from one pass of the drafter with weights. */
 
 double costs_of_rows(const costs *c, int from, int to); /* Of going from one row count to a higher one. */

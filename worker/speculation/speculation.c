@@ -12,9 +12,8 @@
  * have stopped it would stop it for good. A stepwise drafter has too much to catch up on to be tried so often. */
 enum { PRIOR_TRIALS = 10, SHARED_MEMORY = 200, REQUEST_MEMORY = 32, IDLE_MEMORY = 256 };
 #define PRIOR_ACCEPTANCE 0.7f
-#define MOST_PRIOR_CHANCE                                                                                              \
-    0.9f /* Until a drafter that claims more has shown it, since so many rows would be staked.                         \
-          */
+/* A drafter that claims to be surer than this is believed only once it has been right, since it would get many rows. */
+#define MOST_PRIOR_CHANCE 0.9f
 
 /* A draft's gain must exceed its cost by this factor, because the cost is known only roughly. A batch needs more: where
  * requests start and end together, hurrying one of them saves less than the mean cost of a token. */
@@ -282,7 +281,7 @@ static void learn_costs(speculation *s, const sched_batch *plan, const op_outcom
     if (n_passes) costs_saw_draft(&s->costs, load.n_seqs, passes_ns / n_passes);
     if (plan->n_rows == load.n_seqs + plan->n_draft_rows)
         costs_saw_step(&s->costs, load, (int)plan->n_rows, ns - passes_ns);
-    else
+    else if (plan->n_rows > plan->n_items + plan->n_draft_rows) /* Otherwise an overlapped step has lost rows. */
         costs_saw_prompt(&s->costs, (int)plan->n_rows, ns - passes_ns);
 }
 
